@@ -1,0 +1,39 @@
+"""Conversions and checks that the operations' arguments share."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+INT32_MAX = 2**31 - 1
+
+
+def as_array(name: str, value: Any, kind: Any, description: str) -> jax.Array:
+    """`value` as an array whose dtype is of `kind`, such as `jnp.floating`."""
+    try:
+        array = jnp.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be {description}; got {type(value).__name__}") from error
+    if not jnp.issubdtype(array.dtype, kind):
+        raise TypeError(f"{name} must be {description}; got dtype {array.dtype}")
+    return array
+
+
+def saturated_int32(name: str, value: Any) -> jax.Array:
+    """Integers of any type as int32. Those that do not fit become ±INT32_MAX instead of wrapping."""
+    if isinstance(value, int) and not isinstance(value, bool):
+        value = max(-INT32_MAX, min(value, INT32_MAX))
+    on_host = not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
+    array = np.asarray(value) if on_host else jnp.asarray(value)  # JAX would wrap NumPy's int64.
+    if array.size and not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{name} must hold integers; got dtype {array.dtype}")
+    if array.size:
+        limits = jnp.iinfo(array.dtype)
+        array = array.clip(max(limits.min, -INT32_MAX), array.dtype.type(min(limits.max, INT32_MAX)))
+    return jnp.asarray(array.astype(np.int32))
+
+
+def is_static(value: Any) -> bool:
+    """Whether `value` is one number known at trace time, as opposed to a JAX array."""
+    return isinstance(value, int | float | np.generic | np.ndarray) and np.ndim(value) == 0

@@ -1,0 +1,1 @@
+"""The operations. Their public names are in `jax_cluster`."""

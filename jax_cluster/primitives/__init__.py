@@ -1,0 +1,1 @@
+"""Barriers, copies, clusters and pipelines for Pallas Mosaic GPU kernels."""

@@ -1,0 +1,18 @@
+import os
+import shutil
+
+# Before JAX starts. Several test processes may share one GPU, and the interpreter needs a thread per warpgroup.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("PJRT_NPROC", "16")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+if not shutil.which("nvidia-smi"):
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")
+
+import pytest
+
+import jax_cluster
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and "wgmma" not in jax_cluster.device_info().features:
+        pytest.skip("needs a Hopper GPU")

@@ -1,0 +1,35 @@
+"""Runs the real Pallas kernels on a CPU, with race detection.
+
+It does not notice a missing `wgmma_wait`, does not check wgmma's reads for races (a wrong value shows them),
+and cannot run distributed shared memory. Inline PTX is skipped.
+"""
+
+import functools
+
+import jax
+from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from tests.support import interpreter_patches
+
+
+def interpreted(fn):
+    """`jax.jit(fn)` with its kernels interpreted. A race fails the test."""
+
+    @functools.wraps(fn)
+    def run(*args):
+        params = plgpu.InterpretGPUParams(detect_races=True, inline_mgpu="ignore")
+        interpreter_patches.install()
+        gpu_callbacks.reset_gpu_interpret_mode_state()
+        interpreter_patches.kernel_races.clear()
+        cpu = jax.devices("cpu")[0]
+        with plgpu.force_gpu_interpret_mode(params), jax.default_device(cpu):
+            result = jax.block_until_ready(jax.jit(lambda *args: fn(*args))(*jax.device_put(args, cpu)))
+            jax.effects_barrier()
+        assert interpreter_patches.kernel_races, "no kernel ran"
+        assert not any(state.races_found for state in interpreter_patches.kernel_races), (
+            "race: see the output"
+        )
+        return result
+
+    return run
