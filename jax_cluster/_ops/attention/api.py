@@ -1,0 +1,119 @@
+"""`dot_product_attention`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jax_cluster._dispatch import Implementation, use_kernel
+from jax_cluster._guard import guarded
+from jax_cluster._ops.attention import arguments, reference, vjp
+from jax_cluster._ops.attention.config import AttentionConfig, obstacle
+from jax_cluster._ops.attention.operands import Operands, Options
+
+
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    scale: ArrayLike | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    local_window_size: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    return_residual: bool = False,
+    query_offset: ArrayLike | None = None,
+    segment_ids: ArrayLike | None = None,
+    kv_segment_ids: ArrayLike | None = None,
+    logits_soft_cap: float | None = None,
+    sinks: ArrayLike | None = None,
+    deterministic_gradients: bool = False,
+    config: AttentionConfig | None = None,
+    implementation: Implementation = None,
+) -> Any:
+    """Scaled dot-product attention, with the arguments of `jax.nn.dot_product_attention` and some more.
+
+    Unlike there, a query that sees no key gives 0, the residual is float32 and differentiable, and whatever
+    stands past `key_value_seq_lengths` has no effect.
+
+    Args:
+      query: `[B, T, N, H]` or `[T, N, H]`.
+      key: `[B, S, K, H]` or `[S, K, H]`. Query head n reads key head `n // (N // K)`.
+      value: Like `key`, with a last axis of any size.
+      bias: Added to the logits. Broadcasts to `[B, N, T, S]`.
+      mask: Boolean, true where a query sees a key. Broadcasts to `[B, N, T, S]`.
+      scale: Multiplies the logits; by default `1 / sqrt(H)`. May be traced.
+      is_causal: A query sees no key after its own position.
+      query_seq_lengths: `[B]`. Later rows of the output are 0.
+      key_value_seq_lengths: `[B]`. Later keys are hidden.
+      local_window_size: `(before, after)` or one number for both, inclusive. May be traced.
+      return_residual: Also return the logits' log-sum-exp, float32 `[B, T, N]`, sinks included.
+      query_offset: An integer or `[B]`: query i stands at position `i + query_offset`. May be traced.
+      segment_ids: `[B, T]`. Tokens attend only within equal ids.
+      kv_segment_ids: `[B, S]`; by default `segment_ids`.
+      logits_soft_cap: c in `c * tanh(x / c)`, applied to the scaled logits before bias and masks.
+      sinks: `[N]`, one more logit per head in the softmax's denominator.
+      deterministic_gradients: Gradients repeat bit for bit, at some cost in speed.
+      config: Overrides the kernels' tiles and stages.
+      implementation: "kernel", "xla", or None for the kernel where it can run.
+
+    Returns:
+      The output, shaped like `query` with the last axis of `value`; or `(output, residual)`.
+    """
+    q, k, v = arguments.tokens(query, key, value)
+    (B, T, N, H), S = q.shape, k.shape[1]
+    if config is not None and not isinstance(config, AttentionConfig):
+        raise TypeError(f"config must be an AttentionConfig or None; got {config!r}")
+    static_scale, traced_scale = arguments.scale(scale, H)
+    static_band, traced_band = arguments.band(is_causal, local_window_size, query_offset, B, T, S)
+    query_segments, key_segments = arguments.segments(segment_ids, kv_segment_ids, B, T, S)
+    operands = Operands(
+        query=q,
+        key=k,
+        value=v,
+        bias=arguments.per_logit("bias", bias, jnp.floating, "a floating-point array", (B, N, T, S)),
+        mask=arguments.per_logit("mask", mask, jnp.bool_, "a boolean array", (B, N, T, S)),
+        scale=traced_scale,
+        query_lengths=arguments.lengths("query_seq_lengths", query_seq_lengths, B, T),
+        key_lengths=arguments.lengths("key_value_seq_lengths", key_value_seq_lengths, B, S),
+        band=traced_band,
+        query_segments=query_segments,
+        key_segments=key_segments,
+        sinks=arguments.sinks(sinks, N),
+    )
+    options = Options(
+        scale=static_scale,
+        band=static_band,
+        soft_cap=arguments.soft_cap(logits_soft_cap),
+        deterministic=bool(deterministic_gradients),
+        config=config,
+    )
+    output, residual = _attend(operands, options, implementation)
+    residual = residual.transpose(0, 2, 1)
+    if jnp.ndim(query) == 3:
+        output, residual = output[0], residual[0]
+    return (output, residual) if return_residual else output
+
+
+def _attend(
+    operands: Operands, options: Options, implementation: Implementation
+) -> tuple[jax.Array, jax.Array]:
+    operation = "dot_product_attention"
+    B, T, N, _ = operands.query.shape
+    nothing_to_do = 0 in (operands.query.size, operands.value.size)
+    wants_kernel = use_kernel(
+        operation, implementation, None if nothing_to_do else obstacle(operands, options)
+    )
+    if N == 0:
+        return jnp.zeros((B, T, 0, operands.value.shape[3]), operands.query.dtype), jnp.zeros(
+            (B, 0, T), jnp.float32
+        )
+    if nothing_to_do or not wants_kernel:
+        return vjp.name_for_checkpoints(*reference.attention(operands, options))
+    if operands.bias is not None and operands.bias.dtype == jnp.float64:
+        operands = operands._replace(bias=operands.bias.astype(jnp.float32))
+    return vjp.attention(guarded(operands, operation, implementation), options)

@@ -1,0 +1,41 @@
+"""An attention call in the one form that the definition and the kernels read."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from jax_cluster._ops.attention.config import AttentionConfig
+
+
+class Operands(NamedTuple):
+    """The arrays. b divides B; n, t and s are N, T and S, or 1."""
+
+    query: Any  # [B, T, N, H]
+    key: Any  # [b, S, K, H]
+    value: Any  # [b, S, K, Hv]
+    bias: Any = None  # [b, n, t, s]
+    mask: Any = None  # bool [b, n, t, s]
+    scale: Any = None  # float32 [b], when traced.
+    query_lengths: Any = None  # int32 [b], in [0, T]
+    key_lengths: Any = None  # int32 [b], in [0, S]
+    band: Any = None  # int32 [b, 2], when traced. See `Options.band`.
+    query_segments: Any = None  # int32 [b, T]
+    key_segments: Any = None  # int32 [b, S]
+    sinks: Any = None  # float32 [b, N]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """What is known at trace time.
+
+    The band `(low, high)` is the causal rule, the window and the query offset in one: query i sees key j if
+    `low <= j - i <= high`. Both ends lie in [-T, S], so that full attention is `(-T, S)`. It may be empty.
+    """
+
+    scale: float | None  # None when traced.
+    band: tuple[int, int] | None  # None when traced.
+    soft_cap: float | None = None
+    deterministic: bool = False
+    config: AttentionConfig | None = None
