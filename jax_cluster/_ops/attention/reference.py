@@ -31,10 +31,11 @@ def attention(operands: Operands, options: Options) -> tuple[jax.Array, jax.Arra
     top = jnp.where(empty, 0, top)
     weights = jnp.exp(logits - top[..., None])
     total = jnp.where(empty, 1, weights.sum(axis=-1) + jnp.exp(sinks - top))
-    probabilities = (weights / total[..., None]).astype(value.dtype).reshape(B, K, N // K, T, S)
-    output = jnp.einsum("bkgts,bskh->btkgh", probabilities, value, preferred_element_type=wide)
+    weights = weights.astype(value.dtype).reshape(B, K, N // K, T, S)
+    weighted = jnp.einsum("bkgts,bskh->btkgh", weights, value, preferred_element_type=wide)
+    output = weighted.reshape(B, T, N, value_dim) / total.transpose(0, 2, 1)[..., None]
     residual = jnp.where(empty, -jnp.inf, top + jnp.log(total))
-    return output.reshape(B, T, N, value_dim).astype(value.dtype), residual.astype(jnp.float32)
+    return output.astype(value.dtype), residual.astype(jnp.float32)
 
 
 def _zero_past(tokens: jax.Array, lengths: jax.Array | None) -> jax.Array:
