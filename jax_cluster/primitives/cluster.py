@@ -2,7 +2,18 @@
 
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jax_cluster._hardware import DeviceInfo
 from jax_cluster.primitives.smem import Ref
+
+# A cluster must fit in one processing cluster (GPC). These differ in size from chip to chip, so larger clusters
+# strand a few SMs in each. Pairs never do, because SMs come in twos.
+_USABLE_BY_LARGE_CLUSTERS = 0.91
+
+
+def resident_clusters(device: DeviceInfo, size: int) -> int:
+    """How many clusters of `size` blocks, one to an SM, can be counted on to run at once."""
+    usable = device.sm_count if size <= 2 else int(device.sm_count * _USABLE_BY_LARGE_CLUSTERS)
+    return max(1, usable // size)
 
 
 def cluster_sync(barrier: Ref) -> None:

@@ -1,0 +1,277 @@
+"""`matmul`, `gated_matmul` and `dot_general`."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_cluster import _dispatch, _guard
+from jax_cluster._dispatch import Implementation
+from jax_cluster._ops.matmul import arguments, elementwise, reference, vjp
+from jax_cluster._ops.matmul.batching import with_two_batch_axes
+from jax_cluster._ops.matmul.config import MatmulConfig
+from jax_cluster._ops.matmul.operands import FLOAT8_DTYPES, FLOAT32, HALF_DTYPES, Operands, Options
+
+Activation = str | Callable[[jax.Array], jax.Array] | None
+
+
+def matmul(
+    a: ArrayLike,
+    b: ArrayLike,
+    *,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    scale_a: ArrayLike | None = None,
+    scale_b: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    activation: Activation = None,
+    residual: ArrayLike | None = None,
+    out_dtype: DTypeLike | None = None,
+    fast_accumulation: bool = False,
+    config: MatmulConfig | None = None,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """`activation(scale_a * scale_b * (a @ b) + bias) + residual`, accumulated in float32 and rounded once.
+
+    Args:
+      a: `[..., M, K]`. Leading axes broadcast, and a vector is promoted, as in `jnp.matmul`.
+      b: `[..., K, N]`. The kernel takes bfloat16, float16, float8_e4m3fn and float8_e5m2.
+      transpose_a: `a` is `[..., K, M]`.
+      transpose_b: `b` is `[..., N, K]`. This is the one layout in which float8 needs no copy.
+      scale_a: Broadcasts to `[..., M, 1]`.
+      scale_b: Broadcasts to `[..., 1, N]`.
+      bias: Broadcasts to `[N]`.
+      activation: "relu", "gelu" (the tanh form), "silu", or an elementwise function of a float32 array.
+      residual: Broadcasts to the output.
+      out_dtype: By default that of the operands, or bfloat16 for float8. May be float32.
+      fast_accumulation: Lets float8 products sum in the tensor cores' own precision, of about 14 bits.
+      config: Overrides the choice of tiles, stages, clusters and splits.
+      implementation: None runs the kernel where it can and XLA elsewhere, "kernel" raises where it cannot,
+        and "xla" is the plain definition.
+    """
+    arguments.check_flags(
+        transpose_a=transpose_a, transpose_b=transpose_b, fast_accumulation=fast_accumulation
+    )
+    arguments.check_config(config)
+    a, b = arguments.promoted(a=a, b=b)
+    shapes = arguments.ProductShapes.of(a, b, ("a", "b"), transpose_a, transpose_b)
+    transpose_a, transpose_b = bool(transpose_a) and a.ndim > 1, bool(transpose_b) and b.ndim > 1
+    a, b = shapes.as_matrices(a, b)
+    scale_a = arguments.broadcastable("scale_a", scale_a, (*shapes.batch, shapes.m, 1))
+    scale_b = arguments.broadcastable("scale_b", scale_b, (*shapes.batch, 1, shapes.n))
+    bias = arguments.broadcastable("bias", bias, (shapes.n,))
+    residual = shapes.as_output_matrix(arguments.broadcastable("residual", residual, shapes.result))
+    function = arguments.activation_function(activation)
+    dtype = arguments.result_dtype(out_dtype, a.dtype)
+
+    fused, obstacle = _fused(
+        "activation", activation, function, shapes, gated=False, wanted=implementation != "xla"
+    )
+    obstacle = _dtype_obstacle(a, dtype) or obstacle
+    if not _dispatch.use_kernel("matmul", implementation, obstacle):
+        total = reference.product(a, b, transpose_a, transpose_b, fast_accumulation)
+        z = reference.preactivation(total, scale_a, scale_b, bias)
+        return shapes.as_result(reference.output([z], function, residual, dtype))
+    operands = Operands(
+        a,
+        b,
+        scale_a=None if scale_a is None else jnp.atleast_2d(scale_a)[..., 0],
+        scale_b=None if scale_b is None else jnp.atleast_2d(scale_b)[..., 0, :],
+        bias=bias,
+        residual=residual,
+    )
+    options = Options(
+        name="matmul_forward",
+        out_dtype=jnp.dtype(dtype),
+        transpose_a=transpose_a,
+        transpose_b=transpose_b,
+        activation=fused,
+        fast_accumulation=bool(fast_accumulation),
+        config=config,
+    )
+    return _on_kernel("matmul", operands, options, shapes, implementation)
+
+
+def gated_matmul(
+    x: ArrayLike,
+    w_gate: ArrayLike,
+    w_up: ArrayLike,
+    *,
+    activation: Activation = "silu",
+    bias_gate: ArrayLike | None = None,
+    bias_up: ArrayLike | None = None,
+    combine: Callable[[jax.Array, jax.Array], jax.Array] | None = None,
+    out_dtype: DTypeLike | None = None,
+    config: MatmulConfig | None = None,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """`activation(x @ w_gate + bias_gate) * (x @ w_up + bias_up)` in one kernel, rounded once.
+
+    Args:
+      x: `[..., M, K]`.
+      w_gate: `[..., K, N]`.
+      w_up: Of the same shape.
+      activation: As in `matmul`.
+      bias_gate: Broadcasts to `[N]`.
+      bias_up: Likewise.
+      combine: An elementwise function of the float32 `(gate, up)` that replaces `activation(gate) * up`.
+      out_dtype: As in `matmul`.
+      config: As in `matmul`. A tile has `tile_n` columns of each weight, so `tile_m` can be half as large.
+      implementation: As in `matmul`.
+    """
+    arguments.check_config(config)
+    x, w_gate, w_up = arguments.promoted(x=x, w_gate=w_gate, w_up=w_up)
+    if w_gate.shape != w_up.shape:
+        raise ValueError(f"w_gate and w_up must have the same shape; got {w_gate.shape} and {w_up.shape}")
+    shapes = arguments.ProductShapes.of(x, w_gate, ("x", "w_gate"))
+    (_, w_gate), (x, w_up) = shapes.as_matrices(x, w_gate), shapes.as_matrices(x, w_up)
+    bias_gate = arguments.broadcastable("bias_gate", bias_gate, (shapes.n,))
+    bias_up = arguments.broadcastable("bias_up", bias_up, (shapes.n,))
+    function = elementwise.gate(arguments.activation_function(activation) or (lambda gate: gate))
+    if combine is not None and not callable(combine):
+        raise TypeError(f"combine must be None or an elementwise function of (gate, up); got {combine!r}")
+    name, given = ("activation", activation) if combine is None else ("combine", combine)
+    function = combine or function
+    dtype = arguments.result_dtype(out_dtype, x.dtype)
+
+    fused, obstacle = _fused(name, given, function, shapes, gated=True, wanted=implementation != "xla")
+    obstacle = _dtype_obstacle(x, dtype) or obstacle
+    if w_gate.dtype != w_up.dtype:
+        obstacle = (
+            f"w_gate is {w_gate.dtype} and w_up is {w_up.dtype}, and the kernel needs one dtype for both"
+        )
+    if not _dispatch.use_kernel("gated_matmul", implementation, obstacle):
+        pairs = ((w_gate, bias_gate), (w_up, bias_up))
+        gate_and_up = [reference.preactivation(reference.product(x, w), bias=bias) for w, bias in pairs]
+        return shapes.as_result(reference.output(gate_and_up, function, None, dtype))
+    operands = Operands(x, w_gate, b2=w_up, bias=bias_gate, bias2=bias_up)
+    options = Options(
+        name="gated_matmul_forward", out_dtype=jnp.dtype(dtype), activation=fused, config=config
+    )
+    return _on_kernel("gated_matmul", operands, options, shapes, implementation)
+
+
+def dot_general(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    dimension_numbers: lax.DotDimensionNumbers,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    *,
+    config: MatmulConfig | None = None,
+    implementation: Implementation = None,
+    **kwargs: Any,
+) -> jax.Array:
+    """`lax.dot_general` on the kernel, for Flax's `dot_general=` argument.
+
+    An operand is not copied if its batch axes lead, and its contracted axes follow them or come last. `config`
+    and `implementation` are as in `matmul`; other keywords, such as `out_sharding`, are `lax.dot_general`'s.
+    """
+    arguments.check_config(config)
+    lhs, rhs = arguments.number_array("lhs", lhs), arguments.number_array("rhs", rhs)
+    lhs, rhs = (
+        arguments.refusing_float8_gradients("lhs", lhs),
+        arguments.refusing_float8_gradients("rhs", rhs),
+    )
+
+    def plain(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+        return lax.dot_general(lhs, rhs, dimension_numbers, precision, preferred_element_type, **kwargs)
+
+    result = jax.eval_shape(plain, lhs, rhs)  # Raises for whatever `lax.dot_general` refuses.
+    dtype = FLOAT32 if result.dtype in FLOAT8_DTYPES else result.dtype
+    obstacle = _dtype_obstacle(lhs, dtype)
+    if lhs.dtype != rhs.dtype and not (lhs.dtype in FLOAT8_DTYPES and rhs.dtype in FLOAT8_DTYPES):
+        obstacle = f"the operands are {lhs.dtype} and {rhs.dtype}, and the kernel needs one dtype"
+    if arguments.is_dot_algorithm(precision):
+        obstacle = f"precision names an algorithm, {precision}"
+    if not _dispatch.use_kernel("dot_general", implementation, obstacle):
+        return plain(lhs, rhs)
+
+    (lhs_contracted, rhs_contracted), (lhs_batch, rhs_batch) = dimension_numbers
+    pairs = sorted(zip(lhs_contracted, rhs_contracted, strict=True))
+    a, transpose_a = _as_matrices(lhs, list(lhs_batch), [axis for axis, _ in pairs], keep_rows=not lhs_batch)
+    b, contracted_first = _as_matrices(rhs, list(rhs_batch), [axis for _, axis in pairs], keep_rows=False)
+    shapes = arguments.ProductShapes.of(a, b, ("lhs", "rhs"), transpose_a, not contracted_first)
+    options = Options(
+        name="matmul_forward",
+        out_dtype=dtype,
+        transpose_a=transpose_a,
+        transpose_b=not contracted_first,
+        config=config,
+    )
+    out = _on_kernel("dot_general", Operands(a, b), options, shapes, implementation)
+    return jnp.reshape(out.astype(result.dtype), result.shape, out_sharding=kwargs.get("out_sharding"))
+
+
+def _as_matrices(
+    x: jax.Array, batch: list[int], contracted: list[int], keep_rows: bool
+) -> tuple[jax.Array, bool]:
+    """`x` as `[*batch, free, contracted]`, or with the last two swapped (then True) if that saves a copy.
+
+    With `keep_rows` the free axes stay apart, so that each keeps its sharding.
+    """
+    free = [axis for axis in range(x.ndim) if axis not in (*batch, *contracted)]
+    size = lambda axes: math.prod(x.shape[axis] for axis in axes)
+    leading = [x.shape[axis] for axis in batch]
+    if free and [*batch, *contracted, *free] == list(range(x.ndim)):
+        return x.reshape(*leading, size(contracted), size(free)), True
+    rows = [x.shape[axis] for axis in free] if keep_rows and free else [size(free)]
+    return x.transpose(*batch, *free, *contracted).reshape(*leading, *rows, size(contracted)), False
+
+
+def _dtype_obstacle(operand: jax.Array, out_dtype: np.dtype | None) -> str | None:
+    if operand.dtype not in (*HALF_DTYPES, *FLOAT8_DTYPES):
+        return f"the operands are {operand.dtype}, and the kernel takes bfloat16, float16 and float8"
+    if out_dtype not in (*HALF_DTYPES, FLOAT32):
+        return f"the output is {out_dtype}, and the kernel writes bfloat16, float16 and float32"
+    return None
+
+
+def _fused(
+    name: str, given: Any, function: Any, shapes: arguments.ProductShapes, *, gated: bool, wanted: bool
+) -> tuple[elementwise.Elementwise | None, str | None]:
+    """The activation as the kernel runs it, or the obstacle to that."""
+    if function is None or not wanted:
+        return None, None
+    if isinstance(given, str):
+        return elementwise.named(given, gated), None
+    try:
+        return elementwise.trace(function, 2 if gated else 1, (*shapes.batch, shapes.m, shapes.n)), None
+    except elementwise.NotFusable as cause:
+        return None, f"{name} {cause}"
+
+
+def _on_kernel(
+    operation: str,
+    x: Operands,
+    options: Options,
+    shapes: arguments.ProductShapes,
+    implementation: Implementation,
+) -> jax.Array:
+    def term(value: jax.Array | None, *own_shape: int) -> jax.Array | None:
+        if value is None:
+            return None
+        if value.dtype not in (*HALF_DTYPES, FLOAT32):
+            value = value.astype(FLOAT32)
+        leading = value.shape[: max(0, value.ndim - len(own_shape))]
+        return jnp.broadcast_to(value, (*leading, *own_shape)) if own_shape else value
+
+    x = x._replace(
+        scale_a=term(x.scale_a),
+        scale_b=term(x.scale_b),
+        bias=term(x.bias, shapes.n),
+        bias2=term(x.bias2, shapes.n),
+        residual=term(x.residual, shapes.m, shapes.n),
+    )
+    if x.a.dtype in FLOAT8_DTYPES:  # Its tensor cores read both operands along K only.
+        x = x._replace(a=x.a.mT) if options.transpose_a else x
+        x = x if options.transpose_b else x._replace(b=x.b.mT, b2=None if x.b2 is None else x.b2.mT)
+        options = dataclasses.replace(options, transpose_a=False, transpose_b=True)
+    operands = _guard.guarded(with_two_batch_axes(x, shapes.batch), operation, implementation)
+    return vjp.product(operands, options).reshape(shapes.result)

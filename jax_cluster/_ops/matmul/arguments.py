@@ -1,0 +1,172 @@
+"""Checks of the products' arguments."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_cluster._ops.matmul import elementwise
+from jax_cluster._ops.matmul.config import MatmulConfig
+from jax_cluster._ops.matmul.operands import FLOAT8_DTYPES
+
+
+class ProductShapes(NamedTuple):
+    batch: tuple[int, ...]
+    m: int
+    n: int
+    vector_axes: tuple[int, ...]  # Those of -2 and -1 that the result lacks, because an operand is a vector.
+
+    @classmethod
+    def of(
+        cls,
+        a: jax.Array,
+        b: jax.Array,
+        names: tuple[str, str],
+        transpose_a: bool = False,
+        transpose_b: bool = False,
+    ) -> "ProductShapes":
+        for name, x in zip(names, (a, b), strict=True):
+            if x.ndim == 0:
+                raise ValueError(f"{name} must have at least one axis; got a scalar")
+        m, k = (1, len(a)) if a.ndim == 1 else a.shape[-2:][:: -1 if transpose_a else 1]
+        k_of_b, n = (len(b), 1) if b.ndim == 1 else b.shape[-2:][:: -1 if transpose_b else 1]
+        given = " and ".join(
+            f"{name} of shape {x.shape}{f' with transpose_{side}=True' if transposed else ''}"
+            for name, side, x, transposed in zip(names, "ab", (a, b), (transpose_a, transpose_b), strict=True)
+        )
+        if k != k_of_b:
+            raise ValueError(
+                f"the contracted axes must have the same size, not {k} and {k_of_b}; got {given}"
+            )
+        try:
+            batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        except ValueError:
+            raise ValueError(f"the axes before the last two must broadcast; got {given}") from None
+        return cls(batch, m, n, (-2,) * (a.ndim == 1) + (-1,) * (b.ndim == 1))
+
+    @property
+    def result(self) -> tuple[int, ...]:
+        return (
+            *self.batch,
+            *(size for axis, size in ((-2, self.m), (-1, self.n)) if axis not in self.vector_axes),
+        )
+
+    def as_matrices(self, a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return a[None] if -2 in self.vector_axes else a, b[:, None] if -1 in self.vector_axes else b
+
+    def as_output_matrix(self, x: jax.Array | None) -> jax.Array | None:
+        """`x`, which broadcasts to the result, with the axes that vectors take away."""
+        if x is None or not self.vector_axes:
+            return x
+        return jnp.expand_dims(lax.expand_dims(x, range(len(self.result) - x.ndim)), self.vector_axes)
+
+    def as_result(self, out: jax.Array) -> jax.Array:
+        if out.shape != (*self.batch, self.m, self.n):
+            raise ValueError(
+                f"the activation must be elementwise, but it turned {self.result} into {out.shape}"
+            )
+        return out.squeeze(self.vector_axes)
+
+
+def number_array(name: str, value: Any) -> jax.Array:
+    if not isinstance(value, jax.Array | np.ndarray | np.generic | int | float | complex) and not hasattr(
+        value, "__jax_array__"
+    ):
+        raise TypeError(f"{name} must be an array or a number; got {type(value).__name__}")
+    try:
+        return jnp.asarray(value)
+    except TypeError as error:
+        raise TypeError(f"{name} must hold numbers; got dtype {getattr(value, 'dtype', None)}") from error
+
+
+def promoted(**operands: Any) -> list[jax.Array]:
+    """The operands in one dtype, except that the two float8 types may be mixed."""
+    arrays = {name: number_array(name, value) for name, value in operands.items()}
+    if all(x.dtype in FLOAT8_DTYPES for x in arrays.values()):
+        return [refusing_float8_gradients(name, x) for name, x in arrays.items()]
+    try:
+        dtype = jnp.result_type(*arrays.values())
+    except ValueError as error:
+        given = ", ".join(f"{name} is {x.dtype}" for name, x in arrays.items())
+        raise TypeError(f"the operands have no common dtype ({given}); cast them to one") from error
+    return [refusing_float8_gradients(name, x.astype(dtype)) for name, x in arrays.items()]
+
+
+def refusing_float8_gradients(name: str, x: jax.Array) -> jax.Array:
+    return _without_gradient(name, x) if x.dtype in FLOAT8_DTYPES and isinstance(x, jax.core.Tracer) else x
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _without_gradient(name: str, x: jax.Array) -> jax.Array:
+    return x
+
+
+@_without_gradient.defjvp
+def _(name: str, primals: Any, tangents: Any) -> Any:
+    raise TypeError(
+        f"{name} is {primals[0].dtype}, which has no gradient here; differentiate a bfloat16 or float16 product, "
+        f"or pass {name} through jax.lax.stop_gradient"
+    )
+
+
+def broadcastable(name: str, value: Any, shape: tuple[int, ...]) -> jax.Array | None:
+    if value is None:
+        return None
+    x = number_array(name, value)
+    if jnp.iscomplexobj(x):
+        raise TypeError(f"{name} must be real; got dtype {x.dtype}")
+    if x.ndim > len(shape) or any(
+        size not in (1, wanted) for size, wanted in zip(x.shape[::-1], shape[::-1], strict=False)
+    ):
+        raise ValueError(f"{name} must broadcast to {shape}; got shape {x.shape}")
+    return x
+
+
+def activation_function(activation: Any) -> Callable[[jax.Array], jax.Array] | None:
+    if activation is None or callable(activation):
+        return activation
+    if isinstance(activation, str) and activation in elementwise.NAMED:
+        return elementwise.NAMED[activation]
+    error = ValueError if isinstance(activation, str) else TypeError
+    raise error(
+        f'activation must be None, "relu", "gelu", "silu" or an elementwise function; got {activation!r}'
+    )
+
+
+def result_dtype(out_dtype: Any, operand_dtype: np.dtype) -> np.dtype | None:
+    """None for integer operands, whose dtype an epilogue may change."""
+    if out_dtype is None:
+        if operand_dtype in FLOAT8_DTYPES:
+            return jnp.dtype(jnp.bfloat16)
+        return operand_dtype if jnp.issubdtype(operand_dtype, jnp.inexact) else None
+    try:
+        dtype = jax.dtypes.canonicalize_dtype(out_dtype)
+    except TypeError:
+        raise TypeError(f"out_dtype must be a dtype, such as jnp.float32; got {out_dtype!r}") from None
+    if jnp.issubdtype(operand_dtype, jnp.inexact) and not jnp.issubdtype(dtype, jnp.inexact):
+        raise TypeError(f"out_dtype must be a floating-point dtype for {operand_dtype} operands; got {dtype}")
+    return dtype
+
+
+def check_flags(**flags: Any) -> None:
+    for name, value in flags.items():
+        if not isinstance(value, bool | np.bool_):
+            raise TypeError(f"{name} must be True or False, known at trace time; got {value!r}")
+
+
+def check_config(config: Any) -> None:
+    if config is not None and not isinstance(config, MatmulConfig):
+        raise TypeError(f"config must be a MatmulConfig or None; got {config!r}")
+
+
+def is_dot_algorithm(precision: Any) -> bool:
+    if isinstance(precision, str):
+        precision = lax.DotAlgorithmPreset.__members__.get(precision)
+    return (
+        isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
+        and precision != lax.DotAlgorithmPreset.DEFAULT
+    )

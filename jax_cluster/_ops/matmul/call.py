@@ -1,0 +1,151 @@
+"""Launches the kernel on one device's operands."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jax_cluster import _hardware
+from jax_cluster._launch import Launch
+from jax_cluster._ops.matmul import cost, kernel, reference
+from jax_cluster._ops.matmul.operands import FLOAT32, Operands, Options, Results, dimensions
+from jax_cluster._ops.matmul.plan import Plan, Problem
+from jax_cluster._ops.matmul.tiles import PAIR, PART, WARPGROUP, WORKER
+
+_TMA_STRIDE_BYTES = 16
+_CACHE_LINE_BYTES = 128
+
+
+def launch(operands: Operands, options: Options) -> Results:
+    """One product, forward or backward."""
+    return _launch_for(options.transpose_a, options.transpose_b)(operands, options)
+
+
+@functools.cache
+def _launch_for(transpose_a: bool, transpose_b: bool) -> Launch:
+    a = "batch group " + ("contracted row" if transpose_a else "row contracted")
+    b = "batch group " + ("column contracted" if transpose_b else "contracted column")
+    row, column, out = "batch group row", "batch group column", "batch group row column"
+    return Launch(
+        kernel=matmul_kernel,
+        definition=reference.definition,
+        operand_axes=Operands(a, b, a, b, row, column, column, column, out),
+        result_axes=Results(out, out, out),
+    )
+
+
+def matmul_kernel(operands: Operands, options: Options) -> Results:
+    m, n, k = dimensions(operands, options)
+    shape = (*operands.batch_shape, m, n)
+    if 0 in (*shape, k):
+        return reference.definition(operands, options)
+    operands = _with_batch_as_rows(operands, options)
+    plan = plan_for(Problem.of(operands, options), options)
+    if plan.config.split_k == 1:
+        results = Results(*_run(plan, operands, options))
+    else:
+        partial_sums = _run(plan, Operands(*operands[:4]), Options(out_dtype=FLOAT32, name=options.name))
+        results = reference.epilogue(
+            [_add_splits(x, plan.config.split_k) for x in partial_sums], operands, options
+        )
+    return jax.tree.map(lambda x: x.reshape(shape), results)
+
+
+def plan_for(problem: Problem, options: Options) -> Plan:
+    """The one place where a config is chosen."""
+    device = _hardware.target_device()
+    plan = Plan(problem, options.config or cost.candidates(problem, device)[0], device)
+    if plan.obstacle:
+        raise ValueError(f"config={plan.config} does not fit: {plan.obstacle}")
+    return plan
+
+
+def _add_splits(partial_sums: jax.Array, splits: int) -> jax.Array:
+    """A chain of additions, which has a fixed order and fuses with the epilogue into one pass."""
+    parts = partial_sums.reshape(len(partial_sums), -1, splits, *partial_sums.shape[2:])
+    return functools.reduce(jnp.add, (parts[:, :, split] for split in range(splits)))
+
+
+def _with_batch_as_rows(operands: Operands, options: Options) -> Operands:
+    """Examples that share the right operand are one taller product, with fewer ragged tiles."""
+    rows = dimensions(operands, options)[0]
+    for axis in (1, 0):
+        size = operands.batch_shape[axis]
+        per_row = {name: getattr(operands, name) for name in ("a", "a2", "scale_a", "residual")}
+        per_row = {name: x for name, x in per_row.items() if x is not None}
+        if "scale_a" in per_row and per_row["scale_a"].shape[axis:] == (1,) * (3 - axis):
+            del per_row["scale_a"]
+        shared = [x for name, x in operands._asdict().items() if x is not None and name not in per_row]
+        if (
+            options.transpose_a
+            or any(x.shape[axis] > 1 for x in shared)
+            or any((x.shape[axis], x.shape[2]) != (size, rows) for x in per_row.values())
+        ):
+            break
+        rows *= size
+        folded = {
+            name: x.reshape(len(x) if axis else 1, 1, rows, *x.shape[3:]) for name, x in per_row.items()
+        }
+        operands = operands._replace(**folded)
+    return operands
+
+
+def _aligned(length: int, itemsize: int) -> int:
+    """The length to which a row is padded if TMA cannot step over it. A long one may as well fill its cache lines."""
+    size = length * itemsize
+    if size % _TMA_STRIDE_BYTES == 0:
+        return length
+    unit = _CACHE_LINE_BYTES if size > 8 * _CACHE_LINE_BYTES else _TMA_STRIDE_BYTES
+    return (size + -size % unit) // itemsize
+
+
+def _for_tma(x: jax.Array) -> jax.Array:
+    padding = _aligned(x.shape[-1], x.dtype.itemsize) - x.shape[-1]
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, padding)]) if padding else x
+
+
+def _run(plan: Plan, operands: Operands, options: Options) -> list[jax.Array]:
+    """The kernel's results, as [batch, group * split_k, M, N]."""
+    problem, config, (batch, group) = plan.problem, plan.config, operands.batch_shape
+    matrices = (batch, group * config.split_k)
+    by_class = (problem.m // plan.row_classes, plan.row_classes)
+
+    def prepared(name: str, x: Any) -> Any:
+        if x is None or (name.startswith("scale") and x.shape[-1] == 1):
+            return x
+        x = _for_tma(x)
+        has_rows = name == "residual" or (name in ("a", "a2") and not problem.transpose_a)
+        return x.reshape(*x.shape[:2], *by_class, -1) if has_rows else x
+
+    operands = Operands(*map(prepared, Operands._fields, operands))
+    out_types = [
+        jax.ShapeDtypeStruct((*matrices, *by_class, _aligned(problem.n, dtype.itemsize)), dtype)
+        for dtype in problem.result_dtypes
+    ]
+    cluster = {axis: size for axis, size in ((PART, config.cluster_k), (PAIR, plan.pair)) if size > 1}
+    approximates = bool(options.activation and options.activation.tolerates_approximation)
+
+    def body(operands: Operands, *refs: Any) -> None:
+        kernel.kernel(plan, options.activation, (batch, group), operands, refs[:-1], refs[-1])
+
+    results = plgpu.kernel(
+        body,
+        out_type=out_types,
+        scratch_types=[kernel.scratch_types(plan, operands)],
+        grid=(plan.workers,),
+        grid_names=(WORKER,),
+        cluster=tuple(cluster.values()),
+        cluster_names=tuple(cluster),
+        num_threads=plan.consumers + 1,
+        thread_name=WARPGROUP,
+        kernel_name=f"jax_cluster_{options.name}_{plan.name}",
+        compiler_params=plgpu.CompilerParams(
+            lowering_semantics=plgpu.LoweringSemantics.Lane,  # Only there can a peer's shared memory be sliced.
+            unsafe_no_auto_barriers=True,  # Every access to shared memory has its own wait and commit.
+            approx_math=approximates and options.out_dtype != FLOAT32,
+            reduction_scratch_bytes=0,
+        ),
+    )(operands)
+    return [x.reshape(*matrices, problem.m, -1)[..., : problem.n] for x in results]

@@ -1,0 +1,52 @@
+"""How a product is cut into tiles and spread over the chip."""
+
+import dataclasses
+
+_ALLOWED = {
+    "tile_m": (range(8, 257, 8), "a multiple of 8 up to 256"),
+    "tile_n": ((64, 128, 192, 256), "64, 128, 192 or 256"),
+    "stages": (range(2, 33), "None or from 2 to 32"),
+    "cluster_m": ((1, 2), "1 or 2"),
+    "cluster_n": ((1, 2), "1 or 2"),
+    "cluster_k": (range(1, 9), "from 1 to 8"),
+    "split_k": (range(1, 1025), "from 1 to 1024"),
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MatmulConfig:
+    """Overrides the choice that `matmul` and `gated_matmul` make from the shapes and the device.
+
+    Attributes:
+      tile_m: Rows of the output that a block computes at a time: a multiple of 8, at most 256.
+      tile_n: Its columns: 64, 128, 192 or 256.
+      stages: Slots of the ring buffer in shared memory. None takes as many as are useful and fit.
+      cluster_m: 2 pairs blocks with neighbouring rows. Each fetches half of `b`'s tile for both.
+      cluster_n: 2 pairs blocks with neighbouring columns, which share `a`'s tile in the same way.
+      cluster_k: Blocks of a cluster that divide K, and add up through each other's shared memory.
+      split_k: Parts of K whose float32 sums go to global memory, for a second kernel to add up.
+    """
+
+    tile_m: int = 128
+    tile_n: int = 128
+    stages: int | None = None
+    cluster_m: int = 1
+    cluster_n: int = 1
+    cluster_k: int = 1
+    split_k: int = 1
+
+    def __post_init__(self) -> None:
+        for name, (allowed, description) in _ALLOWED.items():
+            value = getattr(self, name)
+            if name == "stages" and value is None:
+                continue
+            if not isinstance(value, int) or isinstance(value, bool):
+                raise TypeError(f"MatmulConfig.{name} must be an int, {description}; got {value!r}")
+            if value not in allowed:
+                raise ValueError(f"MatmulConfig.{name} must be {description}; got {value}")
+        if self.cluster_m == self.cluster_n == 2:
+            raise ValueError("MatmulConfig pairs blocks one way: set cluster_m or cluster_n to 2, not both")
+        if self.cluster_n == 2 and self.tile_m % 16:
+            raise ValueError(
+                f"with cluster_n=2, MatmulConfig.tile_m must be a multiple of 16; got {self.tile_m}"
+            )

@@ -1,0 +1,193 @@
+"""Turns an activation into a flat list of elementwise steps that the kernel can run on its registers."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+
+NAMED = {"relu": jax.nn.relu, "gelu": jax.nn.gelu, "silu": jax.nn.silu}
+
+
+def _times_half_plus_tanh(x: jax.Array, argument: jax.Array) -> jax.Array:
+    return 0.5 * x + 0.5 * x * jnp.tanh(argument)
+
+
+# The same functions with one special-function instruction, and no division.
+_GELU_SLOPE = math.sqrt(2 / math.pi)
+_FAST_FORMS = {
+    "relu": jax.nn.relu,
+    "gelu": lambda x: _times_half_plus_tanh(x, x * (_GELU_SLOPE + 0.044715 * _GELU_SLOPE * (x * x))),
+    "silu": lambda x: _times_half_plus_tanh(x, 0.5 * x),
+}
+
+
+def _log1p(x: jax.Array) -> jax.Array:
+    """The second term makes up for the rounding of 1 + x, which would lose a small x."""
+    rounded = 1 + x
+    return jnp.log(rounded) + jnp.where(jnp.abs(x) < 0.5, (x - (rounded - 1)) / rounded, 0)
+
+
+def _expm1(x: jax.Array) -> jax.Array:
+    return jnp.where(jnp.abs(x) < 0.5, jnp.tanh(0.5 * x) * (jnp.exp(x) + 1), jnp.exp(x) - 1)
+
+
+def _integer_pow(x: jax.Array, y: int) -> jax.Array:
+    power = lax.integer_pow(x, abs(y)) if abs(y) > 1 else x
+    return power if y > 0 else 1 / power
+
+
+# By the name of the JAX primitive. Those that Mosaic GPU lacks are written in terms of others.
+_RULES: dict[str, Callable[..., jax.Array]] = {
+    **{
+        name: getattr(lax, name)
+        for name in (
+            "add",
+            "sub",
+            "mul",
+            "div",
+            "neg",
+            "abs",
+            "sign",
+            "max",
+            "min",
+            "square",
+            "sqrt",
+            "rsqrt",
+        )
+        + ("exp", "exp2", "log", "tanh", "logistic", "erf", "sin", "cos", "eq", "ne", "lt", "le", "gt", "ge")
+    },
+    "and": lax.bitwise_and,
+    "or": lax.bitwise_or,
+    "not": lax.bitwise_not,
+    "add_any": lax.add,
+    "integer_pow": _integer_pow,
+    "convert_element_type": lambda x, new_dtype: x.astype(new_dtype),
+    "clamp": lambda low, x, high: lax.min(lax.max(x, low), high),
+    "select_n": lambda which, no, yes: jnp.where(which, yes, no),
+    "erfc": lambda x: 1 - lax.erf(x),
+    "log1p": _log1p,
+    "expm1": _expm1,
+}
+_PARAMETER = {"integer_pow": "y", "convert_element_type": "new_dtype"}
+_IDENTITIES = {"stop_gradient", "copy", "name", "pvary"}
+_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"}
+_DTYPES = {jnp.dtype(dtype) for dtype in (jnp.float32, jnp.bfloat16, jnp.float16, jnp.bool_)}
+_TRACED_SHAPE = (64, 8)
+
+
+class Constant(NamedTuple):
+    value: float
+    dtype: np.dtype
+
+
+Value = int | Constant  # An int counts the arguments, and then the results of the steps.
+
+
+class Step(NamedTuple):
+    primitive: str
+    inputs: tuple[Value, ...]
+    parameters: tuple[Any, ...]
+
+
+class NotFusable(Exception):
+    """The message completes "the activation ..."."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Elementwise:
+    """Equal steps compare equal, so a new lambda for the same function compiles nothing."""
+
+    function: Callable[..., jax.Array] = dataclasses.field(compare=False)  # For XLA, and for gradients.
+    steps: tuple[Step, ...] = ()
+    result: Value = 0
+    tolerates_approximation: bool = False
+
+    def in_kernel(self, *arguments: jax.Array) -> jax.Array:
+        values = list(arguments)
+
+        def read(value: Value) -> Any:
+            return value.dtype.type(value.value) if isinstance(value, Constant) else values[value]
+
+        for step in self.steps:
+            values.append(_RULES[step.primitive](*map(read, step.inputs), *step.parameters))
+        return read(self.result).astype(jnp.float32)
+
+
+def gate(activation: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array, jax.Array], jax.Array]:
+    return lambda gate, up: activation(gate) * up
+
+
+@functools.cache
+def named(name: str, gated: bool) -> Elementwise:
+    function, fast_form = NAMED[name], _FAST_FORMS[name]
+    traced = trace(gate(fast_form), 2) if gated else trace(fast_form, 1)
+    function = gate(function) if gated else function
+    return dataclasses.replace(traced, function=function, tolerates_approximation=True)
+
+
+def trace(
+    function: Callable[..., jax.Array], arity: int, shape: Sequence[int] = _TRACED_SHAPE
+) -> Elementwise:
+    """Raises `NotFusable` unless `function` is made of supported operations on its arguments and on constants."""
+    closed = jax.make_jaxpr(lambda *xs: function(*xs))(*[jax.ShapeDtypeStruct(shape, jnp.float32)] * arity)
+    steps: list[Step] = []
+    (result,) = _flatten(closed, list(range(arity)), steps, arity)
+    if isinstance(result, Constant):
+        raise NotFusable("ignores its argument")
+    return Elementwise(function, tuple(steps), result)
+
+
+def _constant(value: Any) -> Constant:
+    if isinstance(value, jax.core.Tracer):
+        raise NotFusable("closes over a traced value")
+    if np.size(value) != 1:
+        raise NotFusable(f"closes over an array of shape {np.shape(value)}")
+    return Constant(np.asarray(value).item(), np.asarray(value).dtype)
+
+
+def _flatten(program: Any, arguments: list[Value], steps: list[Step], arity: int) -> list[Value]:
+    """Appends the equations of a jaxpr to `steps`, with calls inlined and constants folded."""
+    jaxpr, consts = getattr(program, "jaxpr", program), getattr(program, "consts", ())
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(_constant, consts), *arguments], strict=True))
+
+    def read(var: Any) -> Value:
+        return (
+            _constant(np.asarray(var.val, var.aval.dtype)) if isinstance(var, core.Literal) else values[var]
+        )
+
+    for equation in jaxpr.eqns:
+        name, inputs = equation.primitive.name, [read(var) for var in equation.invars]
+        if name in _CALLS:
+            body = equation.params.get("call_jaxpr") or equation.params["jaxpr"]
+            results = _flatten(body, inputs, steps, arity)
+        elif name in _IDENTITIES or (name == "broadcast_in_dim" and isinstance(inputs[0], Constant)):
+            results = inputs
+        elif name == "integer_pow" and equation.params["y"] == 0:
+            results = [Constant(1, equation.outvars[0].aval.dtype)]
+        elif name not in _RULES or (name == "select_n" and len(inputs) != 3):
+            raise NotFusable(f"uses {name}, which the kernel lacks")
+        else:
+            step = Step(
+                name, tuple(inputs), (equation.params[_PARAMETER[name]],) if name in _PARAMETER else ()
+            )
+            results = [_fold_or_append(step, equation.outvars[0].aval.dtype, steps, arity)]
+        values.update(zip(equation.outvars, results, strict=True))
+    return [read(var) for var in jaxpr.outvars]
+
+
+def _fold_or_append(step: Step, dtype: np.dtype, steps: list[Step], arity: int) -> Value:
+    constants = [x.dtype.type(x.value) for x in step.inputs if isinstance(x, Constant)]
+    if len(constants) == len(step.inputs):
+        with jax.ensure_compile_time_eval():
+            return _constant(_RULES[step.primitive](*constants, *step.parameters))
+    if dtype not in _DTYPES:
+        raise NotFusable(f"computes in {dtype}")
+    steps.append(step)
+    return arity + len(steps) - 1

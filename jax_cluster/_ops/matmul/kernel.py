@@ -1,0 +1,289 @@
+"""The persistent matmul kernel: one warp feeds a ring of operand tiles by TMA, and warpgroups multiply.
+
+They compute the transposed tile, Cᵀ = BᵀAᵀ. Every operand is then a panel 128 bytes wide, which TMA can fill
+from an array of any size, and the rows of A land on wgmma's flexible side, where 16 rows cost 16 and not 64.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jax_cluster._ops.matmul.elementwise import Elementwise
+from jax_cluster._ops.matmul.epilogue import Epilogue, EpilogueScratch, Sums, epilogue_scratch
+from jax_cluster._ops.matmul.operands import Operands
+from jax_cluster._ops.matmul.plan import KNOBS, PANEL, PRODUCER_REGISTERS, Plan
+from jax_cluster._ops.matmul.tiles import PAIR, PART, WARPGROUP, Schedule
+from jax_cluster.primitives.cluster import cluster_sync
+from jax_cluster.primitives.ring import Ring
+from jax_cluster.primitives.scalar import Index
+from jax_cluster.primitives.smem import SWIZZLE_BYTES, Ref, tiled_smem
+
+Chore = Callable[[], None]
+_STRIP = 8  # Rows of a partial sum whose loads from a peer coalesce.
+
+
+class Slots(NamedTuple):
+    a: Ref  # [stages, rows, k], or transposed, or transposed in panels: [stages, panels, k, 64 rows].
+    b: Ref  # [stages, panels, branches, k, 64 columns], or with the last two swapped.
+
+
+class Scratch(NamedTuple):
+    slots: Any  # The same bytes as `Slots` for TMA, as `Slots` for wgmma, and as the sums of a split tile.
+    ring: Any
+    epilogue: EpilogueScratch
+    parts_met: Any
+
+
+def scratch_types(plan: Plan, operands: Operands) -> Scratch:
+    problem, tile_k = plan.problem, plan.tile_k
+    a_shape = (tile_k, plan.tile_m) if problem.transpose_a else (plan.tile_m, tile_k)
+    a_shape = (plan.tile_m // PANEL, tile_k, PANEL) if plan.a_in_panels else a_shape
+    b_panels = (plan.tile_n // PANEL, problem.branches)
+    a = ((plan.stages, *a_shape), operands.a.dtype)
+    b = ((plan.stages, *b_panels, PANEL, tile_k), operands.b.dtype)
+    # Through an untiled view TMA takes an array of any size. It has the same bytes if it is one panel wide.
+    untiled = functools.partial(plgpu.SMEM, transforms=(plgpu.SwizzleTransform(SWIZZLE_BYTES),))
+    views = [
+        Slots(untiled(*a) if a_shape[-1] == tile_k else tiled_smem(*a), untiled(*b)),
+        Slots(tiled_smem(*a), tiled_smem(*b)),
+    ]
+    parts_met = None
+    if plan.config.cluster_k > 1:
+        views.append(plgpu.SMEM((*b_panels, plan.tile_m // _STRIP, PANEL, _STRIP), jnp.float32))
+        parts_met = (
+            plgpu.ClusterBarrier(collective_axes=(PART,), num_arrivals=plan.consumers),
+            plgpu.Barrier(num_arrivals=plan.consumers),
+        )
+    copies = b_panels[0] * b_panels[1] + (plan.tile_m // PANEL if plan.a_in_panels else 1)
+    ring = Ring.barriers(plan.stages, consumers=plan.consumers, copies=copies, cluster_axis=_ring_axis(plan))
+    return Scratch(plgpu.RefUnion(*views), ring, epilogue_scratch(plan, operands), parts_met)
+
+
+def _ring_axis(plan: Plan) -> str | None:
+    return PAIR if plan.pair > 1 else None
+
+
+def kernel(
+    plan: Plan,
+    activation: Elementwise | None,
+    batch_shape: tuple[int, int],
+    operands: Operands,
+    results: Sequence[Ref],
+    scratch: Scratch,
+) -> None:
+    warpgroup = lax.axis_index(WARPGROUP)
+    schedule, ring = Schedule(plan, batch_shape), Ring(scratch.ring, _ring_axis(plan))
+    for_tma, *_ = scratch.slots
+
+    @pl.when(warpgroup == plan.consumers)
+    def _producer() -> None:
+        if registers := PRODUCER_REGISTERS[plan.consumers]:
+            plgpu.set_max_registers(registers, action="decrease")
+        plgpu.warp_map(
+            lambda warp: pl.when(warp == 0)(lambda: produce(plan, schedule, ring, operands, for_tma))
+        )
+
+    @pl.when(warpgroup < plan.consumers)
+    def _consumer() -> None:
+        ring.open()
+        if plan.consumer_registers:
+            plgpu.set_max_registers(plan.consumer_registers, action="increase")
+        epilogue = Epilogue(plan, activation, operands, results, scratch.epilogue, warpgroup)
+        consume = consume_split_tile if plan.config.cluster_k > 1 else consume_tiles
+        consume(plan, schedule, ring, scratch, epilogue)
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+
+def produce(plan: Plan, schedule: Schedule, ring: Ring, operands: Operands, slots: Slots) -> None:
+    problem, config = plan.problem, plan.config
+    terms = [(operands.a, [operands.b, operands.b2][: problem.branches]), (operands.a2, [operands.b2])]
+
+    @pl.loop(0, schedule.count)
+    def _tile(t: jax.Array) -> None:
+        tile = schedule[t]
+        # A class of rows starts as far before 0 as its rows are past a cache line. TMA reads zeros there.
+        first_k = (tile.split * config.cluster_k + schedule.part) * (plan.steps * plan.tile_k)
+        first_k -= tile.row_class * (problem.k % plan.tile_k) & (plan.tile_k - 1)
+
+        def load(term: int, step: jax.Array) -> None:
+            item = (t * problem.terms + term) * plan.steps + step
+            if not KNOBS.get("nozigzag"):
+                step = jnp.where(t & 1 == 1, plan.steps - 1 - step, step)  # Start on what L2 has just seen.
+            (a, bs), k = terms[term], pl.ds(first_k + step * plan.tile_k, plan.tile_k)
+            copy = functools.partial(plgpu.copy_gmem_to_smem, barrier=ring.acquire(item))
+            copy_a = functools.partial(copy, collective_axes=PAIR if config.cluster_n > 1 else None)
+            copy_b = functools.partial(copy, collective_axes=PAIR if config.cluster_m > 1 else None)
+            slot = ring.slot(item)
+            for panel in range(plan.tile_n // PANEL):
+                columns = pl.ds(tile.column + panel * PANEL, PANEL)
+                window = (columns, k) if problem.transpose_b else (k, columns)
+                for branch, b in enumerate(bs):
+                    copy_b(b.at[*tile.entry(b), *window], slots.b.at[slot, panel, branch])
+            if plan.a_in_panels:
+                for panel in range(plan.tile_m // PANEL):
+                    copy_a(
+                        a.at[*tile.entry(a), k, pl.ds(tile.row + panel * PANEL, PANEL)],
+                        slots.a.at[slot, panel],
+                    )
+            else:
+                rows = pl.ds(tile.row, plan.tile_m)
+                window = (k, rows) if problem.transpose_a else (rows, tile.row_class, k)
+                copy_a(a.at[*tile.entry(a), *window], slots.a.at[slot])
+
+        for term in range(problem.terms):
+            pl.loop(0, plan.steps)(functools.partial(load, term))
+
+    if plan.pair > 1:
+        ring.drain()
+
+
+def consume_tiles(plan: Plan, schedule: Schedule, ring: Ring, scratch: Scratch, epilogue: Epilogue) -> None:
+    """A finished tile waits in registers, rounded, and is stored under the first steps of the next."""
+    _, slots = scratch.slots
+
+    def stores(t: Index, held: list[jax.Array]) -> list[Chore]:
+        tile = schedule[t]
+        return [
+            functools.partial(epilogue.store, tile, *store) for store in zip(epilogue.held, held, strict=True)
+        ]
+
+    def one_tile(t: jax.Array, held: list[jax.Array]) -> list[jax.Array]:
+        tile = schedule[t]
+        chores = [functools.partial(pl.when(t > 0), store) for store in stores(jnp.maximum(t - 1, 0), held)]
+        if scratch.epilogue.inputs_arrived is not None:
+            chores.append(lambda: epilogue.fetch_inputs(tile))
+        scalars = epilogue.read_scalars(tile)
+        return epilogue.finish(tile, multiply(plan, ring, slots, t, chores), scalars)
+
+    held = lax.fori_loop(0, schedule.count, one_tile, epilogue.nothing_held())
+    for store in stores(schedule.count - 1, held):
+        store()
+
+
+def consume_split_tile(
+    plan: Plan, schedule: Schedule, ring: Ring, scratch: Scratch, epilogue: Epilogue
+) -> None:
+    """Each block of the cluster sums its part of K. Then it adds up, in a fixed order, its share of the rows."""
+    (_, slots, partial_sums), (parts_met, ring_unused) = scratch.slots, scratch.parts_met
+    panels = [lax.axis_index(WARPGROUP) * plan.panels + panel for panel in range(plan.panels)]
+    branches, strips, share = range(plan.problem.branches), plan.tile_m // _STRIP, plan.stored_rows // _STRIP
+    # Where the strips do not divide evenly the last shares overlap, and both blocks store the same bits.
+    first_strip = jnp.minimum(schedule.part * share, strips - share)
+    tile = schedule[0]
+    tile = tile._replace(row=tile.row + first_strip * _STRIP)
+    epilogue.fetch_inputs(tile)
+    scalars = epilogue.read_scalars(tile)
+    sums = multiply(plan, ring, slots, 0, [])
+
+    plgpu.barrier_arrive(ring_unused)
+    plgpu.barrier_wait(ring_unused)
+    for panel, panel_sums in zip(panels, sums, strict=True):
+        for branch in branches:
+            for strip in range(strips):
+                partial_sums[panel, branch, strip] = panel_sums[branch][
+                    :, strip * _STRIP : (strip + 1) * _STRIP
+                ]
+    cluster_sync(parts_met)
+
+    def share_of(part: int, panel: jax.Array, branch: int) -> jax.Array:
+        peer = plgpu.cluster_ref(partial_sums, {PART: part})
+        refs = [peer.at[panel, branch, first_strip + strip] for strip in range(share)]
+        return jnp.concatenate(
+            [plgpu.load(ref, layout=plgpu.Layout.WGMMA, optimized=False) for ref in refs], axis=1
+        )
+
+    def total(panel: jax.Array, branch: int) -> jax.Array:
+        return functools.reduce(
+            lax.add, (share_of(part, panel, branch) for part in range(plan.config.cluster_k))
+        )
+
+    epilogue.finish(tile, [[total(panel, branch) for branch in branches] for panel in panels], scalars)
+    cluster_sync(parts_met)  # A block's shared memory must outlive its peers' reads.
+
+
+def multiply(plan: Plan, ring: Ring, slots: Slots, t: Index, chores: Sequence[Chore]) -> Sums:
+    """This consumer's sums for the block's t-th tile. One chore runs under each of the first steps."""
+    problem, steps = plan.problem, plan.steps * plan.problem.terms
+    first_item = lax.optimization_barrier(
+        jnp.int32(t * steps)
+    )  # Or ptxas hoists the descriptors, and spills them.
+    first_panel = lax.axis_index(WARPGROUP) * plan.panels
+    products = [(panel, branch) for panel in range(plan.panels) for branch in range(problem.branches)]
+    accumulator = plgpu.ACC((PANEL, plan.tile_m), jnp.float32)
+    lag = KNOBS.get("lag", plan.consumers == 1) and not plan.a_in_panels
+
+    def issue(item: jax.Array, panel: int, branch: int, acc: Ref) -> None:
+        slot = ring.slot(item)
+        b = slots.b.at[slot, first_panel + panel, branch]
+        b = b if problem.transpose_b else b.transpose((1, 0))
+        if plan.a_in_panels:  # Narrow wgmmas are bound by shared memory, unless one operand is in registers.
+            b = b if KNOBS.get("ss") else plgpu.load(b, layout=plgpu.Layout.WGMMA)
+            for rows in range(plan.tile_m // PANEL):
+                plgpu.wgmma(acc.at[:, pl.ds(rows * PANEL, PANEL)], b, slots.a.at[slot, rows])
+        else:
+            plgpu.wgmma(
+                acc, b, slots.a.at[slot] if problem.transpose_a else slots.a.at[slot].transpose((1, 0))
+            )
+
+    def run(step: Callable[[Index, Any, Chore | None], Any], state: Any) -> Any:
+        for index, chore in enumerate(chores[:steps]):
+            state = step(index, state, chore)
+        if len(chores) < steps:
+            state = lax.fori_loop(len(chores), steps, lambda index, state: step(index, state, None), state)
+        for chore in chores[steps:]:
+            chore()
+        return state
+
+    def in_accumulators(*accs: Ref) -> list[jax.Array]:
+        def step(index: Index, _: None, chore: Chore | None) -> None:
+            item = first_item + index
+            ring.wait(item)
+            for product, acc in zip(products, accs, strict=True):
+                issue(item, *product, acc)
+            if chore:
+                chore()
+            if lag:
+                plgpu.wgmma_wait(len(products))
+                pl.when(index > 0)(lambda: ring.release(item - 1))
+            else:
+                plgpu.wgmma_wait(
+                    0
+                )  # Another warpgroup keeps the tensor cores busy, and the slot is free sooner.
+                ring.release(item)
+
+        run(step, None)
+        sums = [acc[...] for acc in accs]
+        if lag:
+            ring.release(first_item + steps - 1)
+        return sums
+
+    def promoting_step(index: Index, totals: list[jax.Array], chore: Chore | None) -> list[jax.Array]:
+        """The float8 tensor cores keep about 14 bits of a sum, so each step's is added to a float32 total."""
+        item, totals = first_item + index, list(totals)
+        ring.wait(item)
+        for i, product in enumerate(products):
+
+            def partial_sum(acc: Ref) -> jax.Array:
+                issue(item, *product, acc)
+                if chore and i == 0:
+                    chore()
+                return acc[...]
+
+            partial = pl.run_scoped(partial_sum, accumulator)
+            if i == len(products) - 1:
+                ring.release(item)
+            totals[i] += partial
+        return totals
+
+    if problem.promotes:
+        zeros = plgpu.layout_cast(jnp.zeros((PANEL, plan.tile_m), jnp.float32), plgpu.Layout.WGMMA)
+        sums = run(promoting_step, [zeros] * len(products))
+    else:
+        sums = pl.run_scoped(in_accumulators, *[accumulator] * len(products))
+    return [sums[i : i + problem.branches] for i in range(0, len(sums), problem.branches)]

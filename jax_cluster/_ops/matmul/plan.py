@@ -1,0 +1,233 @@
+"""Everything static about one launch: tile counts, registers and shared memory."""
+
+import dataclasses
+import functools
+import math
+
+import numpy as np
+from jax.experimental.pallas import cdiv
+
+from jax_cluster._hardware import DeviceInfo
+from jax_cluster._ops.matmul.config import MatmulConfig
+from jax_cluster._ops.matmul.operands import FLOAT32, Operands, Options, dimensions
+from jax_cluster.primitives.cluster import resident_clusters
+from jax_cluster.primitives.smem import SWIZZLE_BYTES
+
+KNOBS: dict = {}
+
+PANEL = 64  # Columns of the output per wgmma.
+_ALIGNMENT = 1024  # Of every buffer in shared memory.
+_BARRIER_BYTES = 1024
+_BAND_COLUMNS = 2048  # A wave of tiles this wide is about square, so it reads the fewest bytes.
+_MOST_USEFUL_STAGES = 8
+
+# By the number of consumer warpgroups: a thread's registers, and how many of them may hold data.
+_REGISTERS = {1: (None, 208), 2: (232, 196), 3: (160, 124)}
+PRODUCER_REGISTERS = {1: None, 2: 40, 3: 32}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Problem:
+    """What the choice of a config depends on."""
+
+    m: int
+    n: int
+    k: int
+    batch: int = 1
+    itemsize: int = 2
+    transpose_a: bool = False
+    transpose_b: bool = False
+    terms: int = 1  # Products that are summed.
+    branches: int = 1  # Products that the activation combines.
+    promotes: bool = False  # Each step's float8 sum is added to a float32 total.
+    activation: bool = False
+    result_dtypes: tuple[np.dtype, ...]
+    residual_dtype: np.dtype | None = None
+    row_vector: bool = False
+    column_vectors: int = 0
+
+    @classmethod
+    def of(cls, operands: Operands, options: Options) -> "Problem":
+        m, n, k = dimensions(operands, options)
+        branches = 2 if operands.gated else 1
+        kept = () if options.preactivation_dtype is None else (options.preactivation_dtype,) * branches
+        is_vector = lambda x: x is not None and x.shape[-1] > 1
+        return cls(
+            m=m,
+            n=n,
+            k=k,
+            batch=math.prod(operands.batch_shape),
+            itemsize=operands.a.dtype.itemsize,
+            transpose_a=options.transpose_a,
+            transpose_b=options.transpose_b,
+            terms=1 if operands.a2 is None else 2,
+            branches=branches,
+            promotes=operands.a.dtype.itemsize == 1 and not options.fast_accumulation,
+            activation=options.activation is not None,
+            result_dtypes=(options.out_dtype, *kept),
+            residual_dtype=None if operands.residual is None else operands.residual.dtype,
+            row_vector=is_vector(operands.scale_a),
+            column_vectors=sum(map(is_vector, (operands.scale_b, operands.bias, operands.bias2))),
+        )
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.batch * self.m * self.n * self.k * self.terms * self.branches
+
+    def without_epilogue(self) -> "Problem":
+        """The first of two kernels, which leaves float32 sums."""
+        return dataclasses.replace(
+            self,
+            activation=False,
+            result_dtypes=(FLOAT32,) * self.branches,
+            residual_dtype=None,
+            row_vector=False,
+            column_vectors=0,
+        )
+
+
+class Plan:
+    """A config applied to a problem. `obstacle` says why it cannot run, if so."""
+
+    def __init__(self, problem: Problem, config: MatmulConfig, device: DeviceInfo) -> None:
+        self.problem = problem = problem.without_epilogue() if config.split_k > 1 else problem
+        self.config, self.device = config, device
+        self.tile_m, self.tile_n = config.tile_m, config.tile_n
+        self.tile_k = SWIZZLE_BYTES // problem.itemsize
+        self.consumers = 2 if config.tile_n == 256 else config.tile_n // PANEL
+        self.panels = config.tile_n // PANEL // self.consumers  # Of each consumer.
+        self.pair = config.cluster_m * config.cluster_n
+        self.cluster_size = self.pair * config.cluster_k
+        self.consumer_registers, self._data_registers = _REGISTERS[self.consumers]
+        # A transposed `a` can be one wide operand only if TMA can tile it, which it cannot with ragged edges.
+        self.a_in_panels = problem.transpose_a and bool(
+            problem.m % PANEL or problem.k % 8 or KNOBS.get("panels")
+        )
+
+        self.row_classes = self._row_classes()
+        self.steps = self._steps(self.row_classes)
+        self.tiles_per_class = self._tiles_per_class(self.row_classes)
+        # From here on a tile is the work of a whole cluster.
+        self.tile_rows = self.row_classes * self.tiles_per_class
+        self.tile_columns = cdiv(problem.n, self.tile_n * config.cluster_n)
+        self.tiles = problem.batch * config.split_k * self.tile_rows * self.tile_columns
+        self.waves = cdiv(self.tiles, resident_clusters(device, self.cluster_size))
+        # The sums of `cluster_k` overwrite the ring, so there a block has one tile.
+        self.workers = self.tiles if config.cluster_k > 1 else cdiv(self.tiles, self.waves)
+        bands = cdiv(
+            self.tile_columns * self.tile_n * config.cluster_n,
+            KNOBS.get("band", _BAND_COLUMNS) // problem.branches,
+        )
+        self.band = cdiv(self.tile_columns, bands)
+        self.stored_rows = 8 * cdiv(self.tile_m // 8, config.cluster_k)  # Of a tile, by each block.
+
+    def _row_classes(self) -> int:
+        """Into how many interleaved classes the rows of `a` are dealt.
+
+        A row that straddles two 128-byte lines costs TMA two requests, and with a ragged K most do. But rows that
+        are this far apart are off by the same amount, so a tile takes rows of one class and starts K that early.
+        """
+        problem = self.problem
+        classes = self.tile_k // math.gcd(problem.k, self.tile_k)
+        possible = not (problem.transpose_a or problem.row_vector or problem.m % classes) and classes <= 8
+        if (
+            not possible
+            or classes * self._tiles_per_class(classes) > self._tiles_per_class(1)
+            or KNOBS.get("norealign")
+        ):
+            return 1
+        return classes if self._steps(classes) <= 1.03 * self._steps(1) else 1
+
+    def _steps(self, classes: int) -> int:
+        earliest_start = self.tile_k - self.tile_k // classes
+        return cdiv(
+            self.problem.k + earliest_start, self.tile_k * self.config.split_k * self.config.cluster_k
+        )
+
+    def _tiles_per_class(self, classes: int) -> int:
+        return cdiv(self.problem.m // classes, self.tile_m * self.config.cluster_m)
+
+    @property
+    def accumulator_registers(self) -> int:
+        return (self.panels * self.problem.branches + self.problem.promotes) * self.tile_m // 2
+
+    @property
+    def spare_registers(self) -> int:
+        """Those in which a finished tile may wait while the next is multiplied."""
+        if self.workers == self.tiles or KNOBS.get("nohold"):
+            return 0
+        return self._data_registers - self.accumulator_registers - (16 if self.a_in_panels else 0)
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.tile_m + self.tile_n * self.problem.branches) * SWIZZLE_BYTES
+
+    @functools.cached_property
+    def piece_rows(self) -> int:
+        """Rows that are stored together: 64, unless half as many leave room for another stage."""
+        large, small = min(64, self.stored_rows), min(32, self.stored_rows)
+        return (
+            large
+            if self._stages_that_fit(large) >= min(self._stages_that_fit(small), self._wanted_stages)
+            else small
+        )
+
+    @property
+    def _wanted_stages(self) -> int:
+        return self.config.stages or max(
+            2, min(_MOST_USEFUL_STAGES, self.steps * self.problem.terms * self.waves)
+        )
+
+    @functools.cached_property
+    def stages(self) -> int:
+        return self.config.stages or max(2, min(self._wanted_stages, self._stages_that_fit(self.piece_rows)))
+
+    def staging_buffers(self, piece_rows: int) -> dict[np.dtype, int]:
+        """How many pieces of each dtype a consumer can have in shared memory. A residual comes in whole."""
+        pieces = self.panels * cdiv(self.stored_rows, piece_rows)
+        counts = {
+            dtype: min(2, pieces * len(self.problem.result_dtypes)) for dtype in self.problem.result_dtypes
+        }
+        if self.problem.residual_dtype is not None:
+            counts[self.problem.residual_dtype] = pieces
+        return counts
+
+    def _epilogue_bytes(self, piece_rows: int) -> int:
+        staging = sum(dtype.itemsize * count for dtype, count in self.staging_buffers(piece_rows).items())
+        vectors = self.problem.column_vectors + self.consumers * self.problem.row_vector
+        return self.consumers * staging * piece_rows * PANEL + vectors * _ALIGNMENT + _BARRIER_BYTES
+
+    def _stages_that_fit(self, piece_rows: int) -> int:
+        return (self.device.shared_memory_per_block - self._epilogue_bytes(piece_rows)) // self.stage_bytes
+
+    @property
+    def shared_memory_bytes(self) -> int:
+        sums = self.tile_m * self.tile_n * self.problem.branches * 4 if self.config.cluster_k > 1 else 0
+        return max(self.stages * self.stage_bytes, sums) + self._epilogue_bytes(self.piece_rows)
+
+    @property
+    def obstacle(self) -> str | None:
+        device = self.device
+        if self.problem.transpose_a and self.tile_m % PANEL:
+            return f"with a transposed left operand tile_m must be a multiple of {PANEL}"
+        if self.accumulator_registers > self._data_registers:
+            return (
+                f"its accumulators need {self.accumulator_registers} registers a thread, and the limit is "
+                f"{self._data_registers}; use a smaller tile"
+            )
+        if self.shared_memory_bytes > device.shared_memory_per_block:
+            return (
+                f"it needs {self.shared_memory_bytes} bytes of shared memory, and the {device.name} has "
+                f"{device.shared_memory_per_block}; use fewer stages or a smaller tile"
+            )
+        if self.cluster_size > device.max_cluster_size:
+            return f"its cluster has {self.cluster_size} blocks, and the limit is {device.max_cluster_size}"
+        return None
+
+    @property
+    def name(self) -> str:
+        config = self.config
+        name = f"{self.tile_m}x{self.tile_n}_stages{self.stages}"
+        if self.cluster_size > 1:
+            name += f"_cluster{config.cluster_m}x{config.cluster_n}x{config.cluster_k}"
+        return name + (f"_split{config.split_k}" if config.split_k > 1 else "")

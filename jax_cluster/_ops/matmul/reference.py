@@ -1,0 +1,90 @@
+"""The definition of the products in plain JAX. It is also the fallback."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_cluster._ops.matmul.operands import FLOAT8_DTYPES, Operands, Options, Results
+
+
+def accumulator_dtype(dtype: np.dtype) -> np.dtype:
+    """float32 for the narrower floats. Every other type sums in itself, as in `jnp.matmul`."""
+    return jnp.dtype(jnp.float32) if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else dtype
+
+
+def product(
+    a: jax.Array,
+    b: jax.Array,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    fast_accumulation: bool = False,
+) -> jax.Array:
+    """`a @ b`, not yet rounded."""
+    accumulator = accumulator_dtype(a.dtype)
+    # For float8, XLA reads the precision as the choice of accumulation.
+    precision = None if a.dtype not in FLOAT8_DTYPES else "default" if fast_accumulation else "highest"
+    if a.dtype != b.dtype and a.dtype in FLOAT8_DTYPES:
+        a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)  # Exact, and `jnp.matmul` refuses the mix.
+    a, b = a.mT if transpose_a else a, b.mT if transpose_b else b
+    return jnp.matmul(a, b, precision=precision, preferred_element_type=accumulator)
+
+
+def preactivation(total: jax.Array, scale_a: Any = None, scale_b: Any = None, bias: Any = None) -> jax.Array:
+    for scale in (scale_a, scale_b):
+        if scale is not None:
+            total = total * _as_term(scale, total)
+    return total if bias is None else total + _as_term(bias, total)
+
+
+def output(
+    preactivations: list[jax.Array], activation: Callable[..., jax.Array] | None, residual: Any, dtype: Any
+) -> jax.Array:
+    """A `dtype` of None keeps the one that the arithmetic arrives at."""
+    out = activation(*preactivations) if activation else preactivations[0]
+    out = out if residual is None else out + _as_term(residual, out)
+    return out if dtype is None else out.astype(dtype)
+
+
+def _as_term(x: jax.Array, total: jax.Array) -> jax.Array:
+    """`x` in a form that combines with `total` even where JAX is told to forbid implicit promotion."""
+    x = lax.expand_dims(x, range(total.ndim - x.ndim))
+    return x.astype(total.dtype) if jnp.issubdtype(total.dtype, jnp.inexact) else x
+
+
+def definition(operands: Operands, options: Options) -> Results:
+    """What one launch of the kernel computes."""
+    x = _over_whole_batch(operands)
+    flags = options.transpose_a, options.transpose_b, options.fast_accumulation
+    totals = [product(x.a, x.b, *flags)]
+    if x.gated:
+        totals.append(product(x.a, x.b2, *flags))
+    elif x.a2 is not None:
+        totals[0] += product(x.a2, x.b2, *flags)
+    return epilogue(totals, operands, options)
+
+
+def epilogue(totals: list[jax.Array], operands: Operands, options: Options) -> Results:
+    """From the float32 sums, each [batch, group, M, N], to the results."""
+    x = _over_whole_batch(operands)
+    per_row = lambda vector: None if vector is None else vector[..., :, None]
+    per_column = lambda vector: None if vector is None else vector[..., None, :]
+    arguments = [
+        preactivation(total, per_row(x.scale_a), per_column(x.scale_b), per_column(bias))
+        for total, bias in zip(totals, (x.bias, x.bias2), strict=False)
+    ]
+    activation = options.activation.function if options.activation else None
+    out = output(arguments, activation, x.residual, options.out_dtype)
+    kept = [
+        z.astype(options.preactivation_dtype) for z in arguments if options.preactivation_dtype is not None
+    ]
+    return Results(*(jnp.broadcast_to(y, (*operands.batch_shape, *y.shape[2:])) for y in (out, *kept)))
+
+
+def _over_whole_batch(operands: Operands) -> Operands:
+    """Under `vmap` an operand's batch may be any divisor of the whole, which does not broadcast by itself."""
+    batch = operands.batch_shape[0]
+    return jax.tree.map(lambda x: x if len(x) in (1, batch) else jnp.repeat(x, batch // len(x), 0), operands)

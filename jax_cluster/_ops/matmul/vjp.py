@@ -1,0 +1,158 @@
+"""The gradients of a product. Their products are further launches of the same kernel."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+
+from jax_cluster._ops.matmul.call import launch
+from jax_cluster._ops.matmul.operands import FLOAT32, Operands, Options
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def product(operands: Operands, options: Options) -> jax.Array:
+    return launch(operands, options).out
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Wanted:
+    """The shape and dtype of each operand that is being differentiated, and None for the rest."""
+
+    types: Operands
+
+
+def _forward(primals: Operands, options: Options) -> tuple[jax.Array, Any]:
+    operands = Operands(*(x and x.value for x in primals))
+    wanted = Operands(
+        *(jax.ShapeDtypeStruct(x.value.shape, x.value.dtype) if x and x.perturbed else None for x in primals)
+    )
+    if options.activation and any(wanted._replace(residual=None)):
+        options = dataclasses.replace(options, preactivation_dtype=_preactivation_dtype(options))
+    out, *preactivations = launch(operands, options)
+    recomputes = wanted.scale_a or wanted.scale_b
+    kept = Operands(
+        a=operands.a if wanted.b or wanted.b2 or recomputes else None,
+        b=operands.b if wanted.a or recomputes else None,
+        b2=operands.b2 if wanted.a else None,
+        scale_a=operands.scale_a,
+        scale_b=operands.scale_b,
+    )
+    return out, (_Wanted(wanted), kept, [z for z in preactivations if z is not None])
+
+
+def _preactivation_dtype(options: Options) -> np.dtype:
+    """bfloat16 does for the named activations. Rounding could carry a callable's argument across a kink."""
+    is_named = options.activation is not None and options.activation.tolerates_approximation
+    return options.out_dtype if is_named and options.out_dtype == jnp.bfloat16 else FLOAT32
+
+
+def _backward(options: Options, saved: Any, d_out: Any) -> tuple[Operands]:
+    wanted, x, preactivations = saved[0].types, *saved[1:]
+    if isinstance(d_out, SymbolicZero):
+        return (Operands(None, None),)
+    gradients = {"residual": d_out}
+    d_z = [d_out]  # One for each branch.
+    if preactivations and options.activation:
+        function = options.activation.function
+        _, pull_back = jax.vjp(
+            lambda *z: function(*z).astype(FLOAT32), *(z.astype(FLOAT32) for z in preactivations)
+        )
+        d_z = list(pull_back(d_out.astype(FLOAT32)))
+    gradients |= zip(("bias", "bias2"), d_z, strict=False)
+
+    scales = {"scale_a": _expanded(x.scale_a, -1), "scale_b": _expanded(x.scale_b, -2)}
+    if wanted.scale_a or wanted.scale_b:
+        unscaled = dataclasses.replace(
+            options, name=_backward_name(options), out_dtype=FLOAT32, activation=None, config=None
+        )
+        weighted = d_z[0].astype(FLOAT32) * launch(Operands(x.a, x.b), unscaled).out
+        gradients["scale_a"] = _scaled(weighted, scales["scale_b"]).sum(-1)
+        gradients["scale_b"] = _scaled(weighted, scales["scale_a"]).sum(-2)
+    for name in ("bias", "bias2"):
+        if getattr(wanted, name):
+            gradients[name] = gradients[name].sum(-2, dtype=FLOAT32)
+    if wanted.a or wanted.b or wanted.b2:
+        gradients |= _operand_gradients([_scaled(d, *scales.values()) for d in d_z], x, wanted, options)
+    return (
+        Operands(*(like and _summed_to(gradients[name], like) for name, like in wanted._asdict().items())),
+    )
+
+
+def _operand_gradients(
+    d_sums: list[jax.Array], x: Operands, wanted: Operands, options: Options
+) -> dict[str, Any]:
+    d_sums, unit = _rounded(d_sums, (wanted.a or wanted.b or wanted.b2).dtype)
+    transpose_a, transpose_b = options.transpose_a, options.transpose_b
+    gradient = functools.partial(_gradient_product, name=_backward_name(options), unit=unit)
+    gradients = {}
+    if wanted.a and transpose_a:
+        gradients["a"] = gradient(wanted.a, Operands(x.b, d_sums[0]), transpose_b, True)
+    elif wanted.a:
+        second_term = () if x.b2 is None else (d_sums[1], x.b2)
+        gradients["a"] = gradient(wanted.a, Operands(d_sums[0], x.b, *second_term), False, not transpose_b)
+    for name, d_sum in zip(("b", "b2"), d_sums, strict=False):
+        if (like := getattr(wanted, name)) and transpose_b:
+            gradients[name] = gradient(like, Operands(d_sum, x.a), True, transpose_a)
+        elif like:
+            gradients[name] = gradient(like, Operands(x.a, d_sum), not transpose_a, False)
+    return gradients
+
+
+def _rounded(cotangents: list[jax.Array], dtype: np.dtype) -> tuple[list[jax.Array], jax.Array | None]:
+    """The cotangents as the tensor cores take them, and the unit in which they are then counted.
+
+    float32 values may lie far outside float16's range, so a power of two brings the largest near its top.
+    """
+    if dtype != jnp.float16 or cotangents[0].dtype == dtype:
+        return [d.astype(dtype) for d in cotangents], None
+    largest = functools.reduce(jnp.maximum, (jnp.abs(d.astype(FLOAT32)).max(initial=0) for d in cotangents))
+    unit = jnp.ldexp(jnp.float32(1), jnp.maximum(jnp.frexp(largest)[1] - 15, -126))
+    return [(d.astype(FLOAT32) / unit).astype(dtype) for d in cotangents], unit.reshape(1, 1, 1)
+
+
+def _gradient_product(
+    like: Any, factors: Operands, transpose_a: bool, transpose_b: bool, *, name: str, unit: jax.Array | None
+) -> jax.Array:
+    """The gradient of an operand of type `like`. One that was broadcast still has to be summed, from float32."""
+    if transpose_a and not transpose_b:
+        factors = _with_shared_batch_contracted(factors, like.shape)
+    dtype = like.dtype if factors.batch_shape == like.shape[:2] else FLOAT32
+    options = Options(name=name, out_dtype=dtype, transpose_a=transpose_a, transpose_b=transpose_b)
+    return launch(factors._replace(scale_a=unit), options).out
+
+
+def _with_shared_batch_contracted(factors: Operands, shape: tuple[int, ...]) -> Operands:
+    """A weight's gradient sums over the examples that share it, which makes them part of the contracted axis."""
+    for axis in (1, 0):
+        if shape[axis] != 1 or factors.a.shape[axis] != factors.b.shape[axis]:
+            break
+        contracted = factors.a.shape[axis] * factors.a.shape[2]
+        factors = jax.tree.map(lambda x: x.reshape(len(x) if axis else 1, 1, contracted, x.shape[3]), factors)
+    return factors
+
+
+def _backward_name(options: Options) -> str:
+    return options.name.replace("forward", "backward")
+
+
+def _expanded(scale: jax.Array | None, axis: int) -> jax.Array | None:
+    return None if scale is None else jnp.expand_dims(scale.astype(FLOAT32), axis)
+
+
+def _scaled(x: jax.Array, *scales: jax.Array | None) -> jax.Array:
+    for scale in scales:
+        x = x if scale is None else x.astype(FLOAT32) * scale
+    return x
+
+
+def _summed_to(gradient: jax.Array, like: Any) -> jax.Array:
+    axes = tuple(axis for axis, size in enumerate(like.shape) if size != gradient.shape[axis])
+    return (gradient.sum(axes, dtype=FLOAT32, keepdims=True) if axes else gradient).astype(like.dtype)
+
+
+product.defvjp(_forward, _backward, symbolic_zeros=True)
