@@ -1,0 +1,204 @@
+// Turns an FFI call into Params. Nothing is launched unless every buffer and attribute is as expected.
+//
+// Operands come in any order, named by the attribute `operands`. With b either B or 1, and ? for optional:
+//
+//   query [B, T, N, H]      k, v [layers, pages, page_size, K, H], or with heads first     lengths [b]
+//   page_table? [b, width]  query_lengths?, window?, layer?, scale?, out_scale? [b]         sinks? [b, N]
+//   draft_mask? [b, T, T]   k_scale?, v_scale? [b, layers or 1, K or 1]
+//   for a step:             key, value [B, T, K, H]      cos?, sin? [b, positions, pairs]
+//
+// The results are the output, the residual and scratch for partial results; a step adds scratch for the
+// rotated query, and k and v, aliased to their operands.
+#include "decode/handler.h"
+
+#include <cmath>
+
+#include "decode/buffers.h"
+#include "decode/launch.h"
+#include "decode/plan.h"
+#include "decode/tiling.h"
+
+namespace jax_cluster::decode {
+namespace {
+
+constexpr int64_t kAny = Buffer::kAny;
+
+template <class T>
+T Attribute(const ffi::Dictionary& attributes, const char* name) {
+  const auto value = attributes.get<T>(name);
+  if (!value.has_value())
+    throw std::invalid_argument(std::string("the attribute ") + name + " is missing or of the wrong type");
+  return *value;
+}
+
+void Check(const char* problem) { Require(!problem, problem); }
+
+class Call {
+ public:
+  Call(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes, bool is_step)
+      : operands_(Attribute<std::string_view>(attributes, "operands"), operands),
+        results_(results),
+        attributes_(attributes) {
+    Require(results.size() == (is_step ? 6 : 3), "attention has 3 results, and a step 6");
+    ReadShape();
+    ReadTiling();
+    ReadOptions();
+    ReadResults();
+    if (is_step) ReadStep();
+    operands_.RequireAllTaken();
+  }
+
+  std::string Enqueue(cudaStream_t stream) const {
+    return Launch(p_, p_.after_append ? &append_ : nullptr, stream);
+  }
+
+ private:
+  void ReadShape() {
+    Shape& s = p_.shape;
+    const Buffer query = operands_.Take("query").Expect({ffi::BF16, ffi::F16}, {kAny, kAny, kAny, kAny});
+    const Buffer k = operands_.Take("k").Expect({ffi::BF16, ffi::F16, ffi::F8E4M3FN, ffi::S8},
+                                                {kAny, kAny, kAny, kAny, query.size(3)});
+    const Buffer v =
+        operands_.Take("v").Expect({k.type()}, {k.size(0), k.size(1), k.size(2), k.size(3), k.size(4)});
+    query_ = query, k_ = k;
+    p_.query = query.Aligned<uint16_t>(), p_.k = k.Aligned(), p_.v = v.Aligned();
+    s.query = query.dtype(), s.cache = k.dtype();
+    s.heads_first = Attribute<bool>(attributes_, "heads_first");
+    s.batch = query.size(0), s.new_tokens = query.size(1), s.head_dim = query.size(3);
+    s.layers = k.size(0), s.pages = k.size(1);
+    s.page_size = k.size(s.heads_first ? 3 : 2), s.kv_heads = k.size(s.heads_first ? 2 : 3);
+    Require(query.size(2) % s.kv_heads == 0, "the key heads must divide the query heads");
+    s.heads_per_kv = query.size(2) / s.kv_heads;
+    s.table_width = 1;
+    if (const auto table = operands_.TakeIfPresent("page_table")) {
+      p_.page_table = table->Expect({ffi::S32}, {Batch(), kAny}).Batched<int32_t>();
+      s.table_width = table->size(1);
+    }
+    Check(CheckShape(s));
+  }
+
+  void ReadTiling() {
+    Tiling& t = p_.tiling;
+    const auto number = [&](const char* name) { return Attribute<int32_t>(attributes_, name); };
+    t.heads = number("heads"), t.row_warps = number("row_warps"), t.token_warps = number("token_warps");
+    t.warp_rows = number("warp_rows"), t.slots = number("slots");
+    t.blocks = number("blocks"), t.splits = number("splits");
+    t.merge_width = number("merge_width"), t.prefetch_tiles = number("prefetch_tiles");
+    t.clustered = Attribute<bool>(attributes_, "clustered");
+    Check(CompleteTiling(p_.shape, t));
+  }
+
+  void ReadOptions() {
+    const Shape& s = p_.shape;
+    p_.lengths = operands_.Take("lengths").Expect({ffi::S32}, {Batch()}).Batched<int32_t>();
+    p_.query_lengths = Scalars<int32_t>("query_lengths", ffi::S32);
+    p_.window = Scalars<int32_t>("window", ffi::S32);
+    p_.layer = Scalars<int32_t>("layer", ffi::S32);
+    p_.scale = Scalars<float>("scale", ffi::F32);
+    p_.out_scale = Scalars<float>("out_scale", ffi::F32);
+    p_.k_scale = Scales("k_scale"), p_.v_scale = Scales("v_scale");
+    if (const auto sinks = operands_.TakeIfPresent("sinks")) {
+      p_.sinks = sinks->Expect({ffi::F32, ffi::BF16, ffi::F16}, {Batch(), query_->size(2)}).BatchedFloats();
+    }
+    if (const auto mask = operands_.TakeIfPresent("draft_mask")) {
+      Require(s.new_tokens <= kMaxDraftTokens, "a draft mask can cover at most 64 tokens");
+      p_.draft_mask = mask->Expect({ffi::PRED}, {Batch(), s.new_tokens, s.new_tokens}).Batched<uint8_t>();
+    }
+    p_.default_scale = 1 / std::sqrt(double(s.head_dim));
+    p_.soft_cap = Attribute<float>(attributes_, "soft_cap");
+    Require(p_.soft_cap >= 0 && std::isfinite(p_.soft_cap), "soft_cap must be finite and not negative");
+  }
+
+  void ReadResults() {
+    const int batch = p_.shape.batch, tokens = p_.shape.new_tokens, heads = query_->size(2);
+    const Buffer output = Result(0, "the output")
+                              .Expect({ffi::BF16, ffi::F16, ffi::F8E4M3FN, ffi::F32},
+                                      {batch, tokens, heads, p_.shape.head_dim});
+    p_.output = output.Aligned(), p_.shape.output = output.dtype();
+    p_.residual = Result(1, "the residual").Expect({ffi::F32}, {batch, tokens, heads}).Aligned<float>();
+    const int64_t partials = Max<int64_t>(PartialCount(p_.tiling), 1);
+    p_.partials = Result(2, "the scratch").Expect({ffi::F32}, {partials, PartialFloats(p_)}).Aligned<float>();
+  }
+
+  void ReadStep() {
+    const Shape& s = p_.shape;
+    const auto new_heads = [&](const Buffer& buffer, int heads) {
+      return buffer.Expect({query_->type()}, {s.batch, s.new_tokens, heads, s.head_dim}).Aligned<uint16_t>();
+    };
+    const auto pool = [&](const Buffer& buffer) {
+      return buffer.Expect({k_->type()}, {s.layers, s.pages, k_->size(2), k_->size(3), s.head_dim}).Aligned();
+    };
+    Require(query_->size(2) <= kMaxStepHeads, "a step can have at most 65536 query heads");
+    append_.query = p_.query;
+    append_.key = new_heads(operands_.Take("key"), s.kv_heads);
+    append_.value = new_heads(operands_.Take("value"), s.kv_heads);
+    append_.rotated_query = new_heads(Result(3, "the rotated query"), query_->size(2));
+    Require(pool(Result(4, "the new k")) == p_.k && pool(Result(5, "the new v")) == p_.v,
+            "k and v must be aliased to the last two results");
+    append_.interleaved = Attribute<bool>(attributes_, "interleaved");
+    if (const auto cos = operands_.TakeIfPresent("cos")) {
+      append_.cos = cos->Expect({ffi::F32, ffi::BF16, ffi::F16}, {Batch(), kAny, kAny}).BatchedFloats();
+      append_.positions = cos->size(1), append_.rotary_pairs = cos->size(2);
+      append_.sin =
+          operands_.Take("sin").Expect({cos->type()}, {Batch(), cos->size(1), cos->size(2)}).BatchedFloats();
+      Require(append_.rotary_pairs <= s.head_dim / 2, "cos and sin can have at most H / 2 columns");
+      p_.query = append_.rotated_query;
+    }
+    p_.after_append = true;
+  }
+
+  int64_t Batch() const { return Buffer::OneOr(p_.shape.batch); }
+
+  template <class T>
+  PerSequence<T> Scalars(const char* name, ffi::DataType type) {
+    const auto buffer = operands_.TakeIfPresent(name);
+    return buffer ? buffer->Expect({type}, {Batch()}).Batched<T>() : PerSequence<T>{};
+  }
+
+  CacheScale Scales(const char* name) {
+    const auto scales = operands_.TakeIfPresent(name);
+    if (!scales) return {};
+    scales->Expect({ffi::F32}, {Batch(), Buffer::OneOr(p_.shape.layers), Buffer::OneOr(p_.shape.kv_heads)});
+    return {scales->Batched<float>(), scales->size(1) == 1 ? 0 : scales->size(2),
+            scales->size(2) == 1 ? 0 : 1};
+  }
+
+  Buffer Result(size_t index, const char* name) const {
+    auto result = results_.get<ffi::AnyBuffer>(index);
+    Require(result.has_value(), "every result must be a buffer");
+    return {name, **result};
+  }
+
+  static constexpr int kMaxStepHeads = 65536;  // Keeps the append kernel's grid within its limit.
+
+  Operands operands_;
+  ffi::RemainingRets results_;
+  ffi::Dictionary attributes_;
+  std::optional<Buffer> query_, k_;
+  Params p_ = {};
+  AppendParams append_ = {};
+};
+
+template <bool kIsStep>
+ffi::Error Handle(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                  ffi::Dictionary attributes) {
+  const std::string prefix = kIsStep ? "jax_cluster.decode_step: " : "jax_cluster.decode_attention: ";
+  try {
+    const std::string error = Call(operands, results, attributes, kIsStep).Enqueue(stream);
+    return error.empty() ? ffi::Error::Success() : ffi::Error::Internal(prefix + error);
+  } catch (const std::invalid_argument& error) {
+    return ffi::Error::InvalidArgument(prefix + error.what());
+  }
+}
+
+auto Binding() {
+  return ffi::Ffi::Bind().Ctx<ffi::PlatformStream<cudaStream_t>>().RemainingArgs().RemainingRets().Attrs();
+}
+
+}  // namespace
+}  // namespace jax_cluster::decode
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxClusterDecodeAttention, jax_cluster::decode::Handle<false>,
+                              jax_cluster::decode::Binding(), {xla::ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxClusterDecodeStep, jax_cluster::decode::Handle<true>,
+                              jax_cluster::decode::Binding(), {xla::ffi::Traits::kCmdBufferCompatible});

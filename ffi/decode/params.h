@@ -1,0 +1,110 @@
+// One call of the decode kernels. Plain C++, so that the host can test what is computed from it.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define JAX_CLUSTER_HOST_DEVICE __host__ __device__
+#else
+#define JAX_CLUSTER_HOST_DEVICE
+#endif
+
+namespace jax_cluster::decode {
+
+inline constexpr int kWarpTokens = 16;  // Of each tile, a consumer warp takes this many: one product's rows.
+inline constexpr int kConsumerWarps = 8;
+inline constexpr int kMaxSlots = 16;
+inline constexpr int kMaxDraftTokens = 64;  // A row of a draft mask is one word.
+inline constexpr int kRowPadding = 4;  // After its H numbers, a partial result's row has its maximum and sum.
+
+enum class Dtype : int { kBfloat16, kFloat16, kFloat8, kInt8, kFloat32 };
+
+JAX_CLUSTER_HOST_DEVICE constexpr int BytesOf(Dtype dtype) {
+  return dtype == Dtype::kFloat32 ? 4 : dtype == Dtype::kFloat8 || dtype == Dtype::kInt8 ? 1 : 2;
+}
+
+// An array with a leading batch axis. The stride is 0 if all sequences share it, and `data` null if absent.
+template <class T>
+struct PerSequence {
+  const T* data;
+  int64_t stride;
+
+  JAX_CLUSTER_HOST_DEVICE const T* operator[](int sequence) const { return data + sequence * stride; }
+  JAX_CLUSTER_HOST_DEVICE T ValueOr(int sequence, T absent) const {
+    return data ? *(*this)[sequence] : absent;
+  }
+};
+
+// The same for numbers whose floating-point type is known only at run time.
+struct Floats {
+  const void* data;
+  int64_t stride;
+  Dtype dtype;
+};
+
+struct CacheScale {
+  PerSequence<float> values;
+  int layer_stride, head_stride;
+
+  JAX_CLUSTER_HOST_DEVICE float At(int sequence, int layer, int head) const {
+    return values.data ? values[sequence][layer * layer_stride + head * head_stride] : 1.f;
+  }
+};
+
+struct Shape {
+  int batch, new_tokens, kv_heads, heads_per_kv, head_dim;
+  int layers, pages, page_size, table_width;
+  bool heads_first;  // HND.
+  Dtype query, cache, output;
+};
+
+// How the work is cut up. A key head's `rows` are its pairs of new token and query head, token by token.
+//
+// A block's consumer warps form a grid of `heads` by `row_warps` by `token_warps`. A unit is what a block
+// can attend for at once: one sequence, `heads` key heads and `row_warps * warp_rows` rows of each. A tile
+// is `16 * token_warps` of the unit's tokens.
+struct Tiling {
+  int heads, row_warps, token_warps;
+  int warp_rows;  // 8 or 16.
+  int slots;      // In the ring. Each holds a tile's keys or its values.
+  int blocks;
+  int splits;      // Blocks for each unit; 0 shares out all tiles evenly among the blocks instead.
+  bool clustered;  // The blocks of a unit are a cluster, and merge their results themselves.
+  int merge_width, prefetch_tiles;
+
+  // Filled in by CompleteTiling.
+  int capacity;                // Tokens in a sequence.
+  int rows;                    // Of a key head.
+  int unit_rows;               // Of a key head, in one unit.
+  int row_groups, units;       // Of a sequence.
+  int tile_shift, copy_shift;  // Base-2 logarithms of the tokens in a tile and in one TMA copy.
+  int copy_bytes, slot_bytes;
+};
+
+struct Params {
+  Shape shape;
+  Tiling tiling;
+  const uint16_t* query;  // [batch, new_tokens, query heads, head_dim]
+  void *k, *v;            // [layers, pages, page_size, kv_heads, head_dim], or with heads first.
+  PerSequence<int32_t> lengths, page_table, query_lengths, window, layer;
+  PerSequence<uint8_t> draft_mask;  // [new_tokens, new_tokens]
+  PerSequence<float> scale, out_scale;
+  CacheScale k_scale, v_scale;
+  Floats sinks;
+  float default_scale, soft_cap;  // A cap of 0 is none.
+  void* output;
+  float* residual;
+  float* partials;    // Scratch, with any contents.
+  bool after_append;  // The append kernel may still be writing the query and the pools.
+};
+
+// What decode_step adds.
+struct AppendParams {
+  const uint16_t *query, *key, *value;
+  uint16_t* rotated_query;
+  Floats cos, sin;  // [positions, rotary_pairs]
+  int positions, rotary_pairs;
+  bool interleaved;  // GPT-J's pairs.
+};
+
+}  // namespace jax_cluster::decode

@@ -1,0 +1,19 @@
+// The Python module jax_cluster._ext, which hands the FFI handlers to JAX.
+#include <nanobind/nanobind.h>
+
+#include "decode/handler.h"
+
+namespace nb = nanobind;
+
+NB_MODULE(_ext, module) {
+  module.def(
+      "handlers",
+      [] {
+        nb::dict handlers;
+        handlers["jax_cluster_decode_attention"] =
+            nb::capsule(reinterpret_cast<void*>(JaxClusterDecodeAttention));
+        handlers["jax_cluster_decode_step"] = nb::capsule(reinterpret_cast<void*>(JaxClusterDecodeStep));
+        return handlers;
+      },
+      "The CUDA handlers, by the name of their FFI target.");
+}
