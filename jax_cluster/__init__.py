@@ -2,5 +2,7 @@
 
 from jax_cluster._dispatch import FallbackWarning
 from jax_cluster._hardware import DeviceInfo, device_info
+from jax_cluster._ops.decode.api import decode_attention, decode_step
+from jax_cluster._ops.decode.cache import KVCache
 
-__all__ = ["DeviceInfo", "FallbackWarning", "device_info"]
+__all__ = ["DeviceInfo", "FallbackWarning", "KVCache", "decode_attention", "decode_step", "device_info"]

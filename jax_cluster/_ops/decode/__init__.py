@@ -1,0 +1,1 @@
+"""Attention to a paged cache."""

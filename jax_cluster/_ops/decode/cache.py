@@ -1,0 +1,167 @@
+"""The key/value cache: two pools of pages, and how tokens get into them."""
+
+import dataclasses
+import operator
+from typing import Any, Literal, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_cluster._ops.decode import arguments, pools
+
+Layout = Literal["NHD", "HND"]
+
+_DTYPES = tuple(map(jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float8_e4m3fn, jnp.int8, jnp.float32)))
+
+
+class Geometry(NamedTuple):
+    layers: int | None
+    pages: int
+    page_size: int
+    kv_heads: int
+    head_dim: int
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class KVCache:
+    """Keys and values in pages. A pytree; its methods return a new cache.
+
+    `k` and `v` are `[pages, page_size, K, H]` (`"NHD"`) or `[pages, K, page_size, H]` (`"HND"`), with a
+    leading layers axis if calls pass `layer`. The real value is the stored value times its scale, which is a
+    scalar or `[K]`; with layers, a scalar, `[layers, 1]` or `[layers, K]`.
+    """
+
+    k: jax.Array
+    v: jax.Array
+    k_scale: ArrayLike | None = None
+    v_scale: ArrayLike | None = None
+    layout: Layout = dataclasses.field(default="NHD", metadata={"static": True})
+
+    def __post_init__(self) -> None:
+        # The arrays are checked on use, since JAX also builds caches of shardings, axes and placeholders.
+        if self.layout not in ("NHD", "HND"):
+            raise ValueError(f'layout must be "NHD" or "HND"; got {self.layout!r}')
+
+    @classmethod
+    def zeros(
+        cls,
+        pages: int,
+        page_size: int,
+        kv_heads: int,
+        head_dim: int,
+        dtype: DTypeLike,
+        *,
+        layers: int | None = None,
+        k_scale: ArrayLike | None = None,
+        v_scale: ArrayLike | None = None,
+        layout: Layout = "NHD",
+    ) -> Self:
+        """An empty cache. For a contiguous one, give each sequence one page as long as it may grow."""
+        sizes = {"pages": pages, "page_size": page_size, "kv_heads": kv_heads, "head_dim": head_dim}
+        for name, size in (sizes if layers is None else {**sizes, "layers": layers}).items():
+            arguments.static_count(name, size, least=0)
+        page = (kv_heads, page_size, head_dim) if layout == "HND" else (page_size, kv_heads, head_dim)
+        shape = tuple(map(operator.index, (pages, *page) if layers is None else (layers, pages, *page)))
+        _check_dtype("dtype", jnp.dtype(dtype))
+        # Every leaf gets a buffer of its own, or the cache could not be donated.
+        scales = (
+            None if scale is None else jnp.array(arguments.reals(name, scale))
+            for name, scale in (("k_scale", k_scale), ("v_scale", v_scale))
+        )
+        cache = cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), *scales, layout=layout)  # type: ignore[misc]
+        scales_of(cache, geometry_of(cache))
+        return cache
+
+    def append(
+        self,
+        key: ArrayLike,
+        value: ArrayLike,
+        slots: ArrayLike,
+        page_table: ArrayLike | None = None,
+        *,
+        layer: ArrayLike | None = None,
+    ) -> Self:
+        """Writes `key` and `value`, `[B, T, K, H]`, at `slots` `[B, T]` of each sequence.
+
+        Values are divided by their scale and saturate. A slot that is negative, past the capacity or on a
+        page outside the pool is dropped. Under `jit` the write is in place if the cache is donated or carried.
+        """
+        geometry = geometry_of(self)
+        slots = arguments.integers("slots", slots, ("B", "T"))
+        shape = (*slots.shape, geometry.kv_heads, geometry.head_dim)
+        new = [arguments.new_heads(name, x, shape) for name, x in (("key", key), ("value", value))]
+        table = arguments.page_table(page_table, len(slots), geometry.pages)
+        layer = arguments.layer(layer, geometry.layers)
+        k, v = (
+            pools.write(pool, self.layout, x, slots, table, layer, scale)
+            for pool, x, scale in zip(pools_of(self), new, scales_of(self, geometry), strict=True)
+        )
+        return with_pools(self, k, v)
+
+    def move(
+        self, source_slots: ArrayLike, destination_slots: ArrayLike, page_table: ArrayLike | None = None
+    ) -> Self:
+        """Copies tokens between slots, `[B, T]`, of each sequence, in every layer.
+
+        All are read before any is written. A pair with a slot that `append` would drop is skipped.
+        """
+        geometry = geometry_of(self)
+        sources = arguments.integers("source_slots", source_slots, ("B", "T"))
+        destinations = arguments.integers("destination_slots", destination_slots, sources.shape)
+        table = arguments.page_table(page_table, len(sources), geometry.pages)
+        k, v = (pools.move(pool, self.layout, sources, destinations, table) for pool in pools_of(self))
+        return with_pools(self, k, v)
+
+
+def geometry_of(cache: Any) -> Geometry:
+    """Checks the pools."""
+    if not isinstance(cache, KVCache):
+        raise TypeError(f"cache must be a KVCache, such as KVCache(k, v); got {type(cache).__name__}")
+    k, v = cache.k, cache.v
+    for name, pool in (("cache.k", k), ("cache.v", v)):
+        if not hasattr(pool, "dtype"):
+            raise TypeError(f"{name} must be an array; got {type(pool).__name__}")
+        _check_dtype(f"the dtype of {name}", pool.dtype)
+    if k.dtype != v.dtype:
+        raise TypeError(f"cache.k and cache.v must have one dtype; got {k.dtype} and {v.dtype}")
+    if k.ndim not in (4, 5) or k.shape != v.shape:
+        page = "K, page_size" if cache.layout == "HND" else "page_size, K"
+        raise ValueError(
+            f"cache.k and cache.v must both be [pages, {page}, H] or [layers, pages, {page}, H]; "
+            f"got {k.shape} and {v.shape}"
+        )
+    pages, page_size, kv_heads, head_dim = k.shape[-4:]
+    if cache.layout == "HND":
+        page_size, kv_heads = kv_heads, page_size
+    return Geometry(k.shape[0] if k.ndim == 5 else None, pages, page_size, kv_heads, head_dim)
+
+
+def pools_of(cache: KVCache) -> list[jax.Array]:
+    """`k` and `v`, always with a layers axis."""
+    return [jnp.asarray(pool if pool.ndim == 5 else pool[None]) for pool in (cache.k, cache.v)]
+
+
+def with_pools[Cache: KVCache](cache: Cache, k: jax.Array, v: jax.Array) -> Cache:
+    return dataclasses.replace(cache, k=k.reshape(cache.k.shape), v=v.reshape(cache.v.shape))
+
+
+def scales_of(cache: KVCache, geometry: Geometry) -> list[jax.Array | None]:
+    """`k_scale` and `v_scale` as `[1, layers or 1, K or 1]`."""
+    layers, heads = geometry.layers, geometry.kv_heads
+    shapes = [(), (heads,)] if layers is None else [(), (layers, 1), (layers, heads)]
+
+    def checked(name: str, value: ArrayLike) -> jax.Array:
+        scale = arguments.reals(name, value)
+        if scale.shape not in shapes:
+            raise ValueError(f"{name} must have one of the shapes {shapes}; got {scale.shape}")
+        return scale.reshape((1,) * (3 - scale.ndim) + scale.shape)
+
+    scales = {"k_scale": cache.k_scale, "v_scale": cache.v_scale}
+    return [None if value is None else checked(name, value) for name, value in scales.items()]
+
+
+def _check_dtype(name: str, dtype: Any) -> None:
+    if dtype not in _DTYPES:
+        raise TypeError(f"{name} must be one of {', '.join(map(str, _DTYPES))}; got {dtype}")

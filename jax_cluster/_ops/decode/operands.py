@@ -1,0 +1,88 @@
+"""What passes between the interface, the definition and the kernel."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+
+class Operands(NamedTuple):
+    """Arrays or None. All but the pools lead with a batch axis whose size divides the query's."""
+
+    query: Any  # [B, T, N, H]
+    k: Any  # [layers, pages, page_size, K, H], or with heads first
+    v: Any
+    lengths: Any  # [b]
+    page_table: Any  # [b, max_pages]; None if page b is sequence b
+    layer: Any  # [b]
+    k_scale: Any  # [b, layers or 1, K or 1]
+    v_scale: Any
+    scale: Any  # [b]
+    query_lengths: Any  # [b]
+    draft_mask: Any  # [b, T, T]
+    window: Any  # [b]
+    sinks: Any  # [b, N]
+    out_scale: Any  # [b]
+    # Only in a step.
+    key: Any = None  # [B, T, K, H]
+    value: Any = None
+    cos: Any = None  # [b, max_positions, R / 2]
+    sin: Any = None
+
+    def repeated(self, *, keep_shared: bool) -> "Operands":
+        """With every batch axis as long as the query's, or with `keep_shared` either that or 1."""
+        batch = len(self.query)
+        short = {
+            name: jnp.repeat(x, batch // len(x), axis=0)
+            for name, x in self._asdict().items()
+            if x is not None and name not in ("k", "v") and len(x) != batch
+            if len(x) > 1 or not keep_shared or name in ("key", "value")
+        }
+        return self._replace(**short)
+
+
+class Results(NamedTuple):
+    output: Any  # [B, T, N, H]
+    residual: Any  # [B, T, N]
+    # Only from a step.
+    k: Any = None
+    v: Any = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    layout: str
+    out_dtype: jnp.dtype
+    soft_cap: float | None = None
+    num_splits: int | None = None
+    rope_style: str = "neox"
+
+
+def operand_axes(layout: str) -> Operands:
+    pool = "layer page head slot dim" if layout == "HND" else "layer page slot head dim"
+    heads = "batch token head dim"
+    return Operands(
+        query=heads,
+        k=pool,
+        v=pool,
+        lengths="batch",
+        page_table="batch entry",
+        layer="batch",
+        k_scale="batch layer head",
+        v_scale="batch layer head",
+        scale="batch",
+        query_lengths="batch",
+        draft_mask="batch token seen",
+        window="batch",
+        sinks="batch head",
+        out_scale="batch",
+        key=heads,
+        value=heads,
+        cos="batch position pair",
+        sin="batch position pair",
+    )
+
+
+def result_axes(layout: str) -> Results:
+    axes = operand_axes(layout)
+    return Results(output=axes.query, residual="batch token head", k=axes.k, v=axes.v)

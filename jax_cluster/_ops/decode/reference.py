@@ -1,0 +1,109 @@
+"""The definition of decoding in plain JAX, in float32. It gathers every sequence's whole capacity."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from jax_cluster._ops.decode import pools
+from jax_cluster._ops.decode.operands import Operands, Options, Results
+
+_einsum = functools.partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
+
+
+class _NewTokens:
+    """Where a call's new tokens stand. Everything is `[B, T]`, but `first` is `[B, 1]`."""
+
+    def __init__(self, x: Operands):
+        tokens = x.query.shape[1]
+        index = jnp.arange(tokens, dtype=jnp.int32)
+        count = (
+            jnp.full_like(x.lengths, tokens) if x.query_lengths is None else x.query_lengths.clip(0, tokens)
+        )
+        self.present = index < count[:, None]
+        self.first = (jnp.maximum(x.lengths, 0) - count)[:, None]
+        self.slots = self.first + index
+        mask = index[:, None] >= index if x.draft_mask is None else x.draft_mask
+        self.sees_new = mask & self.present[:, None, :]  # [B, T, T]
+        self.positions = self.first + (jnp.maximum(self.sees_new.sum(-1, dtype=jnp.int32), 1) - 1)
+
+
+def decode(operands: Operands, options: Options) -> Results:
+    x = operands.repeated(keep_shared=False)
+    new = _NewTokens(x)
+    if x.key is None:
+        return Results(*_attend(x, new, options))
+    query, key = (_rotate(heads, x, new.positions, options.rope_style) for heads in (x.query, x.key))
+    slots = jnp.where(new.present, new.slots, -1)
+    k = pools.write(x.k, options.layout, key, slots, x.page_table, x.layer, x.k_scale)
+    v = pools.write(x.v, options.layout, x.value, slots, x.page_table, x.layer, x.v_scale)
+    return Results(*_attend(x._replace(query=query, k=k, v=v), new, options), k, v)
+
+
+def without_keys(x: Operands, options: Options) -> Results:
+    """The results of a call in which some axis is empty."""
+    rows = x.query.shape[:3]
+    residual = -jnp.inf if x.sinks is None else x.sinks[:, None]
+    return Results(
+        jnp.zeros(x.query.shape, options.out_dtype), jnp.full(rows, residual, jnp.float32), x.k, x.v
+    )
+
+
+def _rotate(heads: jax.Array, x: Operands, positions: jax.Array, style: str) -> jax.Array:
+    if x.cos is None:
+        return heads
+    rows = positions.clip(0, x.cos.shape[1] - 1)[:, :, None]
+    cos, sin = (jnp.take_along_axis(t, rows, axis=1).astype(jnp.float32)[:, :, None] for t in (x.cos, x.sin))
+    pairs = cos.shape[-1]
+    turned, rest = heads[..., : 2 * pairs].astype(jnp.float32), heads[..., 2 * pairs :]
+    a, b = (
+        (turned[..., :pairs], turned[..., pairs:])
+        if style == "neox"
+        else (turned[..., ::2], turned[..., 1::2])
+    )
+    halves = jnp.stack([a * cos - b * sin, b * cos + a * sin], axis=-2 if style == "neox" else -1)
+    return jnp.concatenate([halves.reshape(turned.shape).astype(heads.dtype), rest], axis=-1)
+
+
+def _visible(x: Operands, new: _NewTokens, capacity: int) -> jax.Array:
+    """Whether each new token sees each slot, `[B, T, capacity]`."""
+    slots = jnp.arange(capacity, dtype=jnp.int32)
+    is_old, is_stored = slots < new.first, slots < x.lengths[:, None]
+    which_new = (slots - new.first).clip(0, new.slots.shape[1] - 1)
+    visible = is_old[:, None] | jnp.take_along_axis(new.sees_new, which_new[:, None], axis=2)
+    visible &= is_stored[:, None] & new.present[:, :, None]
+    if x.window is not None:
+        positions = jnp.where(is_old, slots, jnp.take_along_axis(new.positions, which_new, axis=1))
+        window = x.window[:, None, None]
+        visible &= (new.positions[:, :, None] - positions[:, None] <= window) & (window >= 0)
+    return visible
+
+
+def _attend(x: Operands, new: _NewTokens, options: Options) -> tuple[jax.Array, jax.Array]:
+    batch, tokens, heads, dim = x.query.shape
+    k, exists = pools.read(x.k, options.layout, batch, x.page_table, x.layer, x.k_scale)
+    v, _ = pools.read(x.v, options.layout, batch, x.page_table, x.layer, x.v_scale)
+    visible = _visible(x, new, k.shape[1]) & exists[:, None]
+    v = jnp.where(visible.any(1)[:, :, None, None], v, 0)  # A weight of zero would not cancel a NaN.
+
+    query = x.query.astype(jnp.float32).reshape(batch, tokens, k.shape[2], -1, dim)
+    logits = _einsum("btkgh,bskh->btkgs", query, k).reshape(batch, tokens, heads, -1)
+    logits *= dim**-0.5 if x.scale is None else x.scale[:, None, None, None]
+    if options.soft_cap is not None:
+        logits = options.soft_cap * jnp.tanh(logits / options.soft_cap)
+    logits = jnp.where(visible[:, :, None], logits, -jnp.inf)
+
+    sinks = -jnp.inf if x.sinks is None else x.sinks.astype(jnp.float32)[:, None, :, None]
+    top = jnp.maximum(logits.max(-1, keepdims=True), sinks)
+    top = jnp.where(top == -jnp.inf, 0, top)
+    weights = jnp.exp(logits - top)
+    total = weights.sum(-1, keepdims=True) + jnp.exp(sinks - top)
+    output = _einsum("btkgs,bskh->btkgh", weights.reshape(*query.shape[:4], -1), v).reshape(x.query.shape)
+    output = jnp.where(
+        (total != 0) & new.present[:, :, None, None], output / jnp.where(total == 0, 1, total), 0
+    )
+    if x.out_scale is not None:
+        output /= x.out_scale[:, None, None, None]
+    if options.out_dtype == jnp.float8_e4m3fn:
+        output = pools.saturated(output, options.out_dtype)
+    return output.astype(options.out_dtype), (top + jnp.log(total))[..., 0]

@@ -1,0 +1,113 @@
+"""Chooses how the kernel cuts up a call. ffi/decode/params.h explains the terms."""
+
+import dataclasses
+import math
+
+from jax_cluster._hardware import DeviceInfo
+
+_WARPS = 8
+_WARP_TOKENS = 16
+_ROW_PADDING = 4
+_MOST_SLOT_BYTES = 32 << 10
+_RING_BYTES = 96 << 10  # Enough in flight to saturate memory; deeper rings measure slower.
+_FEWEST_SLOTS, _MOST_SLOTS = 4, 16
+_SMALL_BLOCK_BYTES = 256 << 10
+_MOST_TILES = 1 << 30
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Problem:
+    batch: int
+    rows: int  # Of a key head: new tokens times query heads.
+    kv_heads: int
+    head_dim: int
+    head_bytes: int
+    capacity: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Tiling:
+    heads: int
+    row_warps: int
+    token_warps: int
+    warp_rows: int
+    slots: int
+    blocks: int = 0
+    splits: int = 0
+    clustered: bool = False
+    merge_width: int = 1
+    prefetch_tiles: int = 2
+
+    def unit_rows(self, problem: Problem) -> int:
+        return min(problem.rows, self.row_warps * self.warp_rows)
+
+    def units(self, problem: Problem) -> int:
+        """Of the whole batch."""
+        return (
+            problem.batch * problem.kv_heads // self.heads * math.ceil(problem.rows / self.unit_rows(problem))
+        )
+
+    def most_tiles(self, problem: Problem) -> int:
+        """Of one unit."""
+        return math.ceil(problem.capacity / (_WARP_TOKENS * self.token_warps))
+
+    def scratch_shape(self, problem: Problem) -> tuple[int, int]:
+        partials = 1 if self.splits == 1 else self.blocks if self.splits else 2 * self.blocks
+        return partials, self.heads * self.unit_rows(problem) * (problem.head_dim + _ROW_PADDING)
+
+
+def choose_tiling(problem: Problem, device: DeviceInfo, num_splits: int | None) -> Tiling:
+    # The more heads a block takes, the longer the runs of memory that it reads.
+    tilings = _block_shapes(problem)
+    widest = tilings[-1]
+    if num_splits is not None:
+        return _with_splits(widest, problem, device, num_splits)
+    if small := _for_small_cache(tilings, problem, device):
+        return small
+    if widest.units(problem) * widest.most_tiles(problem) > _MOST_TILES:
+        return _with_splits(widest, problem, device, 1)
+    return dataclasses.replace(widest, blocks=device.sm_count)
+
+
+def _block_shapes(problem: Problem) -> list[Tiling]:
+    """One for each number of heads that a block could take, fewest first."""
+    warp_rows = 8 if problem.rows <= 8 or problem.head_dim > 128 else 16
+    row_groups = math.ceil(problem.rows / (_WARPS * warp_rows))
+    row_warps = math.ceil(problem.rows / (row_groups * warp_rows))
+    warp_bytes = _WARP_TOKENS * problem.head_bytes
+    warps = min(_WARPS // row_warps, _MOST_SLOT_BYTES // warp_bytes)
+
+    def shape(heads: int) -> Tiling:
+        token_warps = 1 << (warps // heads).bit_length() - 1
+        slots = min(max(_RING_BYTES // (heads * token_warps * warp_bytes), _FEWEST_SLOTS), _MOST_SLOTS)
+        return Tiling(
+            heads=heads, row_warps=row_warps, token_warps=token_warps, warp_rows=warp_rows, slots=slots
+        )
+
+    return [shape(heads) for heads in range(1, warps + 1) if problem.kv_heads % heads == 0]
+
+
+def _for_small_cache(tilings: list[Tiling], problem: Problem, device: DeviceInfo) -> Tiling | None:
+    """One kernel and no plan, if even full sequences are so short that balance would not repay its cost."""
+    tiling = next((tiling for tiling in tilings if tiling.units(problem) <= device.sm_count), None)
+    if tiling is None:
+        return None
+    units, tiles = tiling.units(problem), tiling.most_tiles(problem)
+    most = max(n for n in range(1, device.max_cluster_size + 1) if n == 1 or _clusters_fit(units, n, device))
+    tiles_per_block = math.ceil(tiles / most)
+    tile_bytes = 2 * tiling.heads * tiling.token_warps * _WARP_TOKENS * problem.head_bytes
+    if tiles_per_block * tile_bytes > _SMALL_BLOCK_BYTES:
+        return None
+    return _with_splits(tiling, problem, device, math.ceil(tiles / tiles_per_block))
+
+
+def _with_splits(tiling: Tiling, problem: Problem, device: DeviceInfo, splits: int) -> Tiling:
+    units, splits = tiling.units(problem), min(splits, tiling.most_tiles(problem))
+    clustered = splits > 1 and _clusters_fit(units, splits, device)
+    return dataclasses.replace(tiling, blocks=units * splits, splits=splits, clustered=clustered)
+
+
+def _clusters_fit(count: int, size: int, device: DeviceInfo) -> bool:
+    """Whether all run at once. SMs come in pairs, but their larger groups are uneven and leave some over."""
+    usable = device.sm_count if size == 2 else device.sm_count * 3 // 4
+    return size <= device.max_cluster_size and count * size <= usable
