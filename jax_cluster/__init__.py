@@ -4,5 +4,18 @@ from jax_cluster._dispatch import FallbackWarning
 from jax_cluster._hardware import DeviceInfo, device_info
 from jax_cluster._ops.decode.api import decode_attention, decode_step
 from jax_cluster._ops.decode.cache import KVCache
+from jax_cluster._ops.matmul.api import dot_general, gated_matmul, matmul
+from jax_cluster._ops.matmul.config import MatmulConfig
 
-__all__ = ["DeviceInfo", "FallbackWarning", "KVCache", "decode_attention", "decode_step", "device_info"]
+__all__ = [
+    "DeviceInfo",
+    "FallbackWarning",
+    "KVCache",
+    "MatmulConfig",
+    "decode_attention",
+    "decode_step",
+    "device_info",
+    "dot_general",
+    "gated_matmul",
+    "matmul",
+]
