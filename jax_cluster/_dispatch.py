@@ -37,7 +37,7 @@ def use_kernel(operation: str, implementation: Implementation, obstacle: str | N
     if implementation is None:
         cause = _machine_obstacle() or obstacle
         if cause and _hardware.device_info().compute_capability:
-            _warn_once(f"jax_cluster{'.' + operation if cause is obstacle else ''} runs on XLA: {cause}.")
+            warn_once(f"jax_cluster{'.' + operation if cause is obstacle else ''} runs on XLA: {cause}.")
     elif implementation == "xla":
         cause = 'implementation="xla" was asked for'
     elif implementation == "kernel":
@@ -80,7 +80,7 @@ def _version_obstacle() -> str | None:
     return f"the kernels support jax {oldest} to {newest}.x, and this is {jax.__version__}"
 
 
-def _warn_once(message: str) -> None:
+def warn_once(message: str) -> None:
     if message not in _warned:
         warnings.warn(message, FallbackWarning, skip_file_prefixes=(os.path.dirname(__file__),), stacklevel=2)
         _warned.add(message)  # After the warning, so that one turned into an error is raised every time.

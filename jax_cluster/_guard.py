@@ -9,17 +9,18 @@ from jax.interpreters import ad, batching, mlir
 
 from jax_cluster import _jax_internals
 from jax_cluster._dispatch import Implementation
+from jax_cluster._transforms.sharding import varying_alike
 
 
 def guarded[Tree](operands: Tree, operation: str, implementation: Implementation) -> Tree:
-    """The operands, unchanged. Apply it just outside an operation's `custom_vjp`."""
+    """The operands, with their values unchanged. Apply it just outside an operation's `custom_vjp`."""
     gpu_only = implementation == "kernel" and not _jax_internals.interpreting_kernels()
 
     def guard(x: jax.Array) -> jax.Array:
         is_float = jnp.issubdtype(x.dtype, jnp.floating)
         return _operand_p.bind(x, operation=operation, gpu_only=gpu_only) if is_float else x
 
-    return jax.tree.map(guard, operands)
+    return varying_alike(jax.tree.map(guard, operands))
 
 
 def _require_gpu(platform: str, operation: str, gpu_only: bool) -> None:

@@ -1,4 +1,4 @@
-"""One pass of an operation as a JAX primitive, so that tracing, `vmap` and sharding are written once for all."""
+"""One pass of an operation as a JAX primitive, which traces it once and gives it `vmap` and sharding."""
 
 import dataclasses
 import functools
@@ -7,19 +7,23 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir, xla
 
 from jax_cluster import _jax_internals
+from jax_cluster._transforms import sharding
+from jax_cluster._transforms.batching import run_mapped
+from jax_cluster._transforms.signature import Array, Signature
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Launch:
     """A kernel with its plain definition. Both map `(operands, options)` to results.
 
-    Operands and results are named tuples of arrays or None, and the `*_axes` are the same tuples holding each
-    array's axis names, as in "batch token head dim". The leading "batch" axes may differ in size: with B the
-    largest, example i uses entry `i // (B // b)` of an array that has b.
+    Operands and results are named tuples of arrays or None. The `*_axes` are the same tuples holding each
+    array's axis names, as in "batch token head dim", or functions from `(operands, options)` to such tuples.
+    See `Signature` for how axes of one name may differ in size.
     """
 
     kernel: Callable[[Any, Any], Any]
@@ -27,6 +31,8 @@ class Launch:
     operand_axes: Any
     result_axes: Any
     per_example: tuple[str, ...] = ()  # Operands that `vmap` must repeat, because results take their shape.
+    # Takes `(operands, options, psum)` where each device holds a part of the "contracted" axis.
+    across_devices: Callable[[Any, Any, Callable[[Any], Any]], Any] | None = None
 
     def __call__(self, operands: Any, options: Hashable) -> Any:
         return _launch(self, options, operands)
@@ -34,69 +40,102 @@ class Launch:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Call:
-    """A launch traced at given shapes."""
+    """A launch at given shapes, over flat lists of arrays."""
 
     launch: Launch
     options: Hashable
+    signature: Signature
     operand_tree: Any
-    result_tree: Any
     interpreted: bool
 
     def __repr__(self) -> str:
         return getattr(self.launch.kernel, "__name__", "kernel")
 
-    def definition(self, *leaves: jax.Array) -> list[jax.Array]:
-        return jax.tree.leaves(self.launch.definition(self.operand_tree.unflatten(leaves), self.options))
+    def flat(self, function: Callable[..., Any], *leaves: jax.Array) -> list[jax.Array]:
+        return jax.tree.leaves(function(self.operand_tree.unflatten(leaves), self.options))
+
+    def run_shard(self, contracted_over: sharding.MeshAxes, *shards: jax.Array) -> list[jax.Array]:
+        if not contracted_over:
+            return self.flat(self.launch, *shards)
+        across_devices = self.launch.across_devices
+        assert across_devices, "a launch with a contracted axis must say how to sum it"
+        return self.flat(lambda *args: across_devices(*args, lambda x: lax.psum(x, contracted_over)), *shards)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
 def _launch(launch: Launch, options: Hashable, operands: Any) -> Any:
     leaves, operand_tree = jax.tree.flatten(operands)
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands)
+    meshes = (jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in leaves))
+    mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+    explicit = _jax_internals.explicit_axes(mesh)
+    function = launch.definition if explicit else launch.kernel  # The former only for its shapes.
     with jax.enable_x64(False):  # Mosaic's index arithmetic is 32-bit.
-        kernel, results = jax.make_jaxpr(lambda x: launch.kernel(x, options), return_shape=True)(shapes)
-    call = _Call(
-        launch, options, operand_tree, jax.tree.structure(results), _jax_internals.interpreting_kernels()
+        traced, results = jax.make_jaxpr(lambda x: function(x, options), return_shape=True)(shapes)
+    signature = Signature(
+        _named(operands, launch.operand_axes, operands, options),
+        _named(results, launch.result_axes, operands, options),
     )
-    return call.result_tree.unflatten(_launch_p.bind(*leaves, call=call, kernel=kernel))
+    call = _Call(launch, options, signature, operand_tree, _jax_internals.interpreting_kernels())
+    if explicit:
+        flat = sharding.on_explicit_mesh(call.run_shard, signature, mesh, leaves)
+    else:
+        primitive = _manual_p if mesh.manual_axes else _partitionable_p
+        flat = primitive.bind(*leaves, call=call, kernel=traced)
+    return jax.tree.structure(results).unflatten(flat)
+
+
+def _named(arrays: Any, axes: Any, operands: Any, options: Hashable) -> tuple[Array, ...]:
+    names = dict(jax.tree.leaves_with_path(axes(operands, options) if callable(axes) else axes))
+    named = [
+        Array(path[-1].name, tuple(names[path].split()), x.shape)
+        for path, x in jax.tree.leaves_with_path(arrays)
+    ]
+    assert all(len(array.axes) == len(array.shape) for array in named), named
+    return tuple(named)
 
 
 def _abstract_eval(*operands: Any, call: _Call, kernel: Any) -> tuple[Sequence[Any], Any]:
-    return kernel.out_avals, _jax_internals.ordered_effects(kernel)
+    """Results are on the operands' mesh and, inside `shard_map`, vary wherever one of them does."""
+    varying = frozenset().union(*(x.manual_axis_type.varying for x in operands))
+    like = max(operands, key=lambda x: not x.sharding.mesh.empty)
+    results = [
+        like.update(
+            shape=x.shape,
+            dtype=x.dtype,
+            weak_type=False,
+            sharding=like.sharding.update(spec=jax.P(*[None] * x.ndim)),
+            manual_axis_type=like.manual_axis_type.update(varying=varying),
+        )
+        for x in kernel.out_avals
+    ]
+    return results, _jax_internals.ordered_effects(kernel)
 
 
-def _lower_kernel(ctx: Any, *operands: Any, call: _Call, kernel: Any) -> Any:
+def _lower(ctx: Any, *operands: Any, call: _Call, kernel: Any, on_gpu: bool, partitionable: bool) -> Any:
+    """Only now is it known whether the computation is on a GPU at all, and whether an Auto mesh divides it."""
+    if partitionable and _jax_internals.lowering_for_auto_mesh(ctx):
+        function = lambda *whole: sharding.on_auto_mesh(call.run_shard, call.signature, whole)
+    elif on_gpu or call.interpreted:
+        function = core.jaxpr_as_fun(kernel)
+    else:
+        function = functools.partial(call.flat, call.launch.definition)
+    ctx.avals_in = kernel.in_avals  # Without their mesh, as the kernel was traced.
     with jax.enable_x64(False):
-        return mlir.lower_fun(core.jaxpr_as_fun(kernel))(ctx, *operands)
+        return mlir.lower_fun(function)(ctx, *operands)
 
 
-def _lower_elsewhere(ctx: Any, *operands: Any, call: _Call, kernel: Any) -> Any:
-    """A machine with a Hopper can still place a computation on its CPU, which shows only now."""
-    if call.interpreted:
-        return _lower_kernel(ctx, *operands, call=call, kernel=kernel)
-    return mlir.lower_fun(call.definition)(ctx, *operands)
-
-
-def _fold_into_batch(
-    leaves: Sequence[jax.Array], mapped_axes: Sequence[int | None], *, call: _Call, kernel: Any
-) -> tuple[list[jax.Array], list[int]]:
-    """`vmap` as one launch: the mapped axis becomes the major part of the batch."""
-    size = next(x.shape[axis] for x, axis in zip(leaves, mapped_axes, strict=True) if axis is not None)
-    if size == 0:
-        return [jnp.zeros((0, *x.shape), x.dtype) for x in kernel.out_avals], [0] * len(kernel.out_avals)
-    names = [path[-1].name for path, _ in jax.tree.leaves_with_path(call.operand_tree.unflatten(leaves))]
-
-    def fold(name: str, x: jax.Array, axis: int | None) -> jax.Array:
-        if axis is None and x.shape[0] == 1 and name not in call.launch.per_example:
-            return x
-        x = jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
-        return x.reshape(size * x.shape[1], *x.shape[2:])
-
-    folded = call.operand_tree.unflatten(map(fold, names, leaves, mapped_axes))
-    results = jax.tree.leaves(call.launch(folded, call.options))
-    return [x.reshape(size, *one.shape) for x, one in zip(results, kernel.out_avals, strict=True)], [0] * len(
-        results
+def _batch(
+    operands: Sequence[jax.Array], axes: Sequence[int | None], *, call: _Call, kernel: Any
+) -> tuple[Sequence[jax.Array], list[int]]:
+    operands = [
+        x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(operands, axes, strict=True)
+    ]
+    run = functools.partial(call.flat, call.launch)
+    results = run_mapped(
+        run, call.signature, call.launch.per_example, operands, [axis is not None for axis in axes]
     )
+    return results, [0] * len(results)
 
 
 def _refuse_higher_order(*args: Any, **params: Any) -> Any:
@@ -106,11 +145,21 @@ def _refuse_higher_order(*args: Any, **params: Any) -> Any:
     )
 
 
-_launch_p = core.Primitive("jax_cluster_launch")
-_launch_p.multiple_results = True
-_launch_p.def_impl(functools.partial(xla.apply_primitive, _launch_p))
-_launch_p.def_effectful_abstract_eval(_abstract_eval)
-mlir.register_lowering(_launch_p, _lower_elsewhere)
-mlir.register_lowering(_launch_p, _lower_kernel, platform="cuda")
-batching.primitive_batchers[_launch_p] = _fold_into_batch
-ad.primitive_jvps[_launch_p] = _refuse_higher_order
+def _primitive(name: str, partitionable: bool) -> core.Primitive:
+    primitive = core.Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
+    primitive.def_effectful_abstract_eval(_abstract_eval)
+    for platform in (None, "cuda"):
+        rule = functools.partial(_lower, on_gpu=platform == "cuda", partitionable=partitionable)
+        mlir.register_lowering(primitive, rule, platform=platform)
+    batching.primitive_batchers[primitive] = _batch
+    ad.primitive_jvps[primitive] = _refuse_higher_order
+    if partitionable:
+        _jax_internals.require_devices_when_lowering(primitive)
+    return primitive
+
+
+# Asking for the devices keeps a program from being exported for an abstract mesh, so only one of the two does.
+_partitionable_p = _primitive("jax_cluster_launch", partitionable=True)
+_manual_p = _primitive("jax_cluster_manual_launch", partitionable=False)

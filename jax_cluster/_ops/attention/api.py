@@ -64,39 +64,26 @@ def dot_product_attention(
     Returns:
       The output, shaped like `query` with the last axis of `value`; or `(output, residual)`.
     """
-    q, k, v = arguments.tokens(query, key, value)
-    (B, T, N, H), S = q.shape, k.shape[1]
-    if config is not None and not isinstance(config, AttentionConfig):
-        raise TypeError(f"config must be an AttentionConfig or None; got {config!r}")
-    static_scale, traced_scale = arguments.scale(scale, H)
-    static_band, traced_band = arguments.band(is_causal, local_window_size, query_offset, B, T, S)
-    query_segments, key_segments = arguments.segments(segment_ids, kv_segment_ids, B, T, S)
-    operands = Operands(
-        query=q,
-        key=k,
-        value=v,
-        bias=arguments.per_logit("bias", bias, jnp.floating, "a floating-point array", (B, N, T, S)),
-        mask=arguments.per_logit("mask", mask, jnp.bool_, "a boolean array", (B, N, T, S)),
-        scale=traced_scale,
-        query_lengths=arguments.lengths("query_seq_lengths", query_seq_lengths, B, T),
-        key_lengths=arguments.lengths("key_value_seq_lengths", key_value_seq_lengths, B, S),
-        band=traced_band,
-        query_segments=query_segments,
-        key_segments=key_segments,
-        sinks=arguments.sinks(sinks, N),
-    )
-    options = Options(
-        scale=static_scale,
-        band=static_band,
-        soft_cap=arguments.soft_cap(logits_soft_cap),
-        deterministic=bool(deterministic_gradients),
+    operands, options = arguments.normalize(
+        query,
+        key,
+        value,
+        bias=bias,
+        mask=mask,
+        scale=scale,
+        is_causal=is_causal,
+        query_seq_lengths=query_seq_lengths,
+        key_value_seq_lengths=key_value_seq_lengths,
+        local_window_size=local_window_size,
+        query_offset=query_offset,
+        segment_ids=segment_ids,
+        kv_segment_ids=kv_segment_ids,
+        logits_soft_cap=logits_soft_cap,
+        sinks=sinks,
+        deterministic_gradients=deterministic_gradients,
         config=config,
     )
-    output, residual = _attend(operands, options, implementation)
-    residual = residual.transpose(0, 2, 1)
-    if jnp.ndim(query) == 3:
-        output, residual = output[0], residual[0]
-    return (output, residual) if return_residual else output
+    return arguments.as_returned(*_attend(operands, options, implementation), query, return_residual)
 
 
 def _attend(
@@ -114,6 +101,4 @@ def _attend(
         )
     if nothing_to_do or not wants_kernel:
         return vjp.name_for_checkpoints(*reference.attention(operands, options))
-    if operands.bias is not None and operands.bias.dtype == jnp.float64:
-        operands = operands._replace(bias=operands.bias.astype(jnp.float32))
     return vjp.attention(guarded(operands, operation, implementation), options)

@@ -8,9 +8,76 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_cluster._arguments import INT32_MAX, as_array, is_static, saturated_int32
+from jax_cluster._ops.attention.config import AttentionConfig
+from jax_cluster._ops.attention.operands import Operands, Options
 
 
-def tokens(query: Any, key: Any, value: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+def normalize(
+    query: Any,
+    key: Any,
+    value: Any,
+    shards: int = 1,
+    /,
+    *,
+    bias: Any = None,
+    mask: Any = None,
+    scale: Any = None,
+    is_causal: Any = False,
+    query_seq_lengths: Any = None,
+    key_value_seq_lengths: Any = None,
+    local_window_size: Any = None,
+    query_offset: Any = None,
+    segment_ids: Any = None,
+    kv_segment_ids: Any = None,
+    logits_soft_cap: Any = None,
+    sinks: Any = None,
+    deterministic_gradients: Any = False,
+    config: Any = None,
+) -> tuple[Operands, Options]:
+    """The tokens may be one of several `shards`. Lengths, the band and the logits' key axis then span them all."""
+    q, k, v = _tokens(query, key, value)
+    (B, T, N, H), S = q.shape, k.shape[1]
+    if config is not None and not isinstance(config, AttentionConfig):
+        raise TypeError(f"config must be an AttentionConfig or None; got {config!r}")
+    static_scale, traced_scale = _scale(scale, H)
+    static_band, traced_band = _band(is_causal, local_window_size, query_offset, B, T * shards, S * shards)
+    query_segments, key_segments = _segments(segment_ids, kv_segment_ids, B, T, S)
+    bias = _per_logit("bias", bias, jnp.floating, "a floating-point array", (B, N, T, S * shards))
+    if bias is not None and bias.dtype == jnp.float64 != q.dtype:
+        bias = bias.astype(jnp.float32)
+    operands = Operands(
+        query=q,
+        key=k,
+        value=v,
+        bias=bias,
+        mask=_per_logit("mask", mask, jnp.bool_, "a boolean array", (B, N, T, S * shards)),
+        scale=traced_scale,
+        query_lengths=_lengths("query_seq_lengths", query_seq_lengths, B, T * shards),
+        key_lengths=_lengths("key_value_seq_lengths", key_value_seq_lengths, B, S * shards),
+        band=traced_band,
+        query_segments=query_segments,
+        key_segments=key_segments,
+        sinks=_sinks(sinks, N),
+    )
+    options = Options(
+        scale=static_scale,
+        band=static_band,
+        soft_cap=_soft_cap(logits_soft_cap),
+        deterministic=bool(deterministic_gradients),
+        config=config,
+    )
+    return operands, options
+
+
+def as_returned(output: jax.Array, residual: jax.Array, query: Any, return_residual: bool) -> Any:
+    """The results in the layout of `jax.nn`, with a batch axis only if `query` has one."""
+    residual = residual.transpose(0, 2, 1)
+    if jnp.ndim(query) == 3:
+        output, residual = output[0], residual[0]
+    return (output, residual) if return_residual else output
+
+
+def _tokens(query: Any, key: Any, value: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Query, key and value, each with a batch axis."""
     arrays = []
     for name, given in {"query": query, "key": key, "value": value}.items():
@@ -37,7 +104,7 @@ def tokens(query: Any, key: Any, value: Any) -> tuple[jax.Array, jax.Array, jax.
     return q, k, v
 
 
-def per_logit(
+def _per_logit(
     name: str, value: Any, kind: Any, description: str, logits: tuple[int, ...]
 ) -> jax.Array | None:
     """A bias or a mask, left-padded to four axes."""
@@ -50,18 +117,18 @@ def per_logit(
     return array.reshape(shape)
 
 
-def per_example(name: str, value: Any, batch: int) -> jax.Array:
+def _per_example(name: str, value: Any, batch: int) -> jax.Array:
     array = saturated_int32(name, value)
     if array.shape not in ((), (1,), (batch,)):
         raise ValueError(f"{name} must be a scalar or have shape [B] = ({batch},); got {array.shape}")
     return jnp.atleast_1d(array)
 
 
-def lengths(name: str, value: Any, batch: int, limit: int) -> jax.Array | None:
-    return None if value is None else per_example(name, value, batch).clip(0, limit)
+def _lengths(name: str, value: Any, batch: int, limit: int) -> jax.Array | None:
+    return None if value is None else _per_example(name, value, batch).clip(0, limit)
 
 
-def scale(value: Any, head_dim: int) -> tuple[float | None, jax.Array | None]:
+def _scale(value: Any, head_dim: int) -> tuple[float | None, jax.Array | None]:
     """The static scale and the traced one, of which one is None."""
     if value is None:
         return 1 / math.sqrt(max(head_dim, 1)), None
@@ -71,7 +138,7 @@ def scale(value: Any, head_dim: int) -> tuple[float | None, jax.Array | None]:
     return (float(value), None) if is_static(value) else (None, array.astype(jnp.float32)[None])
 
 
-def soft_cap(value: Any) -> float | None:
+def _soft_cap(value: Any) -> float | None:
     if value is None:
         return None
     if isinstance(value, jax.core.Tracer | str) or np.ndim(value):
@@ -83,7 +150,7 @@ def soft_cap(value: Any) -> float | None:
     return float(value)
 
 
-def sinks(value: Any, heads: int) -> jax.Array | None:
+def _sinks(value: Any, heads: int) -> jax.Array | None:
     if value is None:
         return None
     array = as_array("sinks", value, jnp.floating, "a floating-point array")
@@ -92,7 +159,7 @@ def sinks(value: Any, heads: int) -> jax.Array | None:
     return array.astype(jnp.float32)[None]
 
 
-def segments(
+def _segments(
     query_ids: Any, key_ids: Any, B: int, T: int, S: int
 ) -> tuple[jax.Array | None, jax.Array | None]:
     if query_ids is None:
@@ -129,7 +196,7 @@ def _narrow_ids(query_ids: Any, key_ids: Any) -> tuple[jax.Array, jax.Array]:
     return jnp.asarray(query_ids.astype(np.int32)), jnp.asarray(key_ids.astype(np.int32))
 
 
-def window_sides(window: Any) -> tuple[Any, Any]:
+def _window_sides(window: Any) -> tuple[Any, Any]:
     """How many keys a query sees before and after its own position. None is no limit."""
     sides = tuple(window) if isinstance(window, tuple | list) or np.ndim(window) == 1 else (window, window)
     if len(sides) != 2 or any(np.ndim(side) for side in sides):
@@ -140,15 +207,15 @@ def window_sides(window: Any) -> tuple[Any, Any]:
     return sides[0], sides[1]
 
 
-def band(
+def _band(
     is_causal: Any, window: Any, offset: Any, B: int, T: int, S: int
 ) -> tuple[tuple[int, int] | None, jax.Array | None]:
     """The static band and the traced one, of which one is None. See `Options.band`."""
     if isinstance(is_causal, jax.core.Tracer):
         raise TypeError("is_causal must be a bool that is known at trace time; pass a traced window instead")
-    before, after = window_sides(window)
+    before, after = _window_sides(window)
     offset = 0 if offset is None else offset
-    offsets = per_example("query_offset", offset, B)
+    offsets = _per_example("query_offset", offset, B)
     if before is None and after is None and not is_causal:
         return (-T, S), None
     if is_causal and (after is None or is_static(after)):

@@ -23,7 +23,7 @@ def attention(operands: Operands, options: Options) -> tuple[jax.Array, jax.Arra
         logits = options.soft_cap * jnp.tanh(logits / options.soft_cap)
     if x.bias is not None:
         logits += x.bias.astype(wide)
-    logits = jnp.where(_visible(x, options), logits, -jnp.inf)
+    logits = jnp.where(visibility(x, options), logits, -jnp.inf)
 
     sinks = jnp.full((1, 1, 1), -jnp.inf, wide) if x.sinks is None else x.sinks[:, :, None].astype(wide)
     top = jax.lax.stop_gradient(jnp.maximum(logits.max(axis=-1, initial=-jnp.inf), sinks))
@@ -45,7 +45,7 @@ def _zero_past(tokens: jax.Array, lengths: jax.Array | None) -> jax.Array:
     return jnp.where((jnp.arange(tokens.shape[1]) < lengths[:, None])[:, :, None, None], tokens, 0)
 
 
-def _visible(x: Operands, options: Options) -> jax.Array:
+def visibility(x: Operands, options: Options) -> jax.Array:
     """Which query sees which key, broadcastable to [B, N, T, S]."""
     query, key = jnp.arange(x.query.shape[1])[:, None], jnp.arange(x.key.shape[1])[None, :]
     low, high = x.band.T[:, :, None, None, None] if options.band is None else options.band

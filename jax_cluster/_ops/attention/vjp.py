@@ -11,6 +11,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax_cluster._launch import Launch
 from jax_cluster._ops.attention import backward, forward, reference
 from jax_cluster._ops.attention.operands import Operands, Options
+from jax_cluster._transforms.sharding import sharded_like
 
 CHECKPOINT_NAMES = ("jax_cluster.attention_output", "jax_cluster.attention_residual")
 
@@ -20,7 +21,7 @@ class _Results(NamedTuple):
     residual: Any
 
 
-class _BackwardOperands(NamedTuple):
+class BackwardOperands(NamedTuple):
     primal: Operands
     output: Any
     residual: Any
@@ -49,44 +50,58 @@ def attention(operands: Operands, options: Options) -> tuple[jax.Array, jax.Arra
 def _forward_rule(primals: Operands, options: Options) -> tuple[tuple[jax.Array, jax.Array], Any]:
     operands = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
     results = name_for_checkpoints(*_FORWARD(operands, options))
+    return results, save(primals, results)
+
+
+def save(primals: Operands, results: tuple[jax.Array, jax.Array]) -> Any:
+    """What a forward rule keeps. Whether the bias needs a gradient must live in the tree's structure."""
     wants_bias = primals.bias is not None and primals.bias.perturbed
-    return results, (
-        operands,
-        results,
-        () if wants_bias else None,
-    )  # A flag must live in the tree's structure.
+    return jax.custom_derivatives.custom_vjp_primal_tree_values(primals), results, () if wants_bias else None
 
 
-def _backward_rule(options: Options, saved: Any, cotangents: tuple[Any, Any]) -> tuple[Operands]:
+def restore(saved: Any, cotangents: tuple[Any, Any]) -> tuple[BackwardOperands, bool]:
     operands, (output, residual), wants_bias = saved
     d_output, d_residual = (None if isinstance(x, SymbolicZero) else x for x in cotangents)
     d_output = jnp.zeros_like(output) if d_output is None else d_output
-    launch = _BACKWARD if wants_bias is None else _BACKWARD_WITH_BIAS
-    gradients = launch(_BackwardOperands(operands, output, residual, d_output, d_residual), options)
-    scale, sinks = (
-        None if x is None else x.sum(axis=0, keepdims=True) for x in (gradients.scale, gradients.sinks)
-    )
-    return (Operands(**gradients._replace(scale=scale, sinks=sinks)._asdict()),)
+    return BackwardOperands(operands, output, residual, d_output, d_residual), wants_bias is not None
+
+
+def gradients(x: BackwardOperands, options: Options, wants_bias: bool) -> Operands:
+    """The output and residual may be those of attention over more keys; this is then these keys' share."""
+    parts = (_BACKWARD_WITH_BIAS if wants_bias else _BACKWARD)(x, options)
+    scale, sinks = (None if y is None else y.sum(axis=0, keepdims=True) for y in (parts.scale, parts.sinks))
+    return Operands(**parts._replace(scale=scale, sinks=sinks)._asdict())
+
+
+def _backward_rule(options: Options, saved: Any, cotangents: tuple[Any, Any]) -> tuple[Operands]:
+    x, wants_bias = restore(saved, cotangents)
+    return (sharded_like(gradients(x, options, wants_bias), x.primal),)
 
 
 attention.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)
 
 
-def _backward_kernel(x: _BackwardOperands, options: Options, wants_bias: bool) -> _Gradients:
+def _backward_kernel(x: BackwardOperands, options: Options, wants_bias: bool) -> _Gradients:
     return _Gradients(*backward.backward(*x, options, wants_bias))
 
 
-def _backward_definition(x: _BackwardOperands, options: Options, wants_bias: bool) -> _Gradients:
+def _backward_definition(x: BackwardOperands, options: Options, wants_bias: bool) -> _Gradients:
     def per_example(a: jax.Array | None) -> jax.Array | None:
         return None if a is None else jnp.repeat(a, len(x.output) // len(a), axis=0)
 
     p = x.primal
     inputs = _Gradients(p.query, p.key, p.value, p.bias, per_example(p.scale), per_example(p.sinks))
-    _, pull_back = jax.vjp(lambda y: reference.attention(p._replace(**y._asdict()), options), inputs)
-    (gradients,) = pull_back(
-        (x.d_output, jnp.zeros_like(x.residual) if x.d_residual is None else x.d_residual)
+    (output, residual), pull_back = jax.vjp(
+        lambda y: reference.attention(p._replace(**y._asdict()), options), inputs
     )
-    return gradients if wants_bias else gradients._replace(bias=None)
+    # The derivative of `merge_attention` with respect to this part of it.
+    share = jnp.where(residual == -jnp.inf, 0, jnp.exp(residual - x.residual))
+    d_output = x.d_output.astype(jnp.float32)
+    d_residual = jnp.sum(d_output * (output.astype(jnp.float32) - x.output), axis=-1).transpose(0, 2, 1)
+    d_residual += 0 if x.d_residual is None else x.d_residual
+    d_output *= share.transpose(0, 2, 1)[..., None]
+    (parts,) = pull_back((d_output.astype(output.dtype), share * d_residual))
+    return parts if wants_bias else parts._replace(bias=None)
 
 
 _AXES = Operands(
@@ -116,9 +131,9 @@ _BACKWARD, _BACKWARD_WITH_BIAS = (
     Launch(
         kernel=functools.partial(_backward_kernel, wants_bias=wants_bias),
         definition=functools.partial(_backward_definition, wants_bias=wants_bias),
-        operand_axes=_BackwardOperands(_AXES, *_RESULT_AXES, *_RESULT_AXES),
+        operand_axes=BackwardOperands(_AXES, *_RESULT_AXES, *_RESULT_AXES),
         result_axes=_Gradients(*(getattr(_AXES, name) for name in _Gradients._fields)),
-        per_example=("query", "key", "value", *_BackwardOperands._fields[1:], *["bias"] * wants_bias),
+        per_example=("query", "key", "value", *BackwardOperands._fields[1:], *["bias"] * wants_bias),
     )
     for wants_bias in (False, True)
 )

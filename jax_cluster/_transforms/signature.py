@@ -1,0 +1,34 @@
+"""The named axes of one launch."""
+
+import dataclasses
+from typing import NamedTuple
+
+
+class Array(NamedTuple):
+    name: str
+    axes: tuple[str, ...]
+    shape: tuple[int, ...]
+
+    @property
+    def is_pool(self) -> bool:
+        """A pool of pages belongs to no example, is too large to copy, and is updated rather than summed."""
+        return "page" in self.axes
+
+    def size(self, axis: str) -> int:
+        """1 where the array lacks the axis, since that means the same as broadcasting along it."""
+        return self.shape[self.axes.index(axis)] if axis in self.axes else 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Signature:
+    """Axes of one name may differ in size. With n the largest, index i uses entry `i // (n // size)`."""
+
+    operands: tuple[Array, ...]
+    results: tuple[Array, ...]
+
+    @property
+    def arrays(self) -> tuple[Array, ...]:
+        return self.operands + self.results
+
+    def size(self, axis: str) -> int:
+        return max(array.size(axis) for array in self.arrays)
