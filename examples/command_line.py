@@ -1,0 +1,51 @@
+"""The options that `generate.py` and `train.py` share."""
+
+import argparse
+
+import checkpoint
+import llama
+import operations
+from jax.typing import DTypeLike
+
+import jax_cluster
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    parser.add_argument("--model", default=checkpoint.DEFAULT_MODEL, help="a Hugging Face name or a folder")
+    parser.add_argument("--random-weights", action="store_true", help="use only the model's shape")
+    parser.add_argument(
+        "--implementation",
+        choices=operations.BY_NAME,
+        default="auto",
+        help="auto runs the kernels where it can; jax.nn is the same model on plain JAX",
+    )
+    parser.add_argument(
+        "--dtype",
+        choices=["bfloat16", "float16", "float32"],
+        default="bfloat16" if jax_cluster.device_info().compute_capability else "float32",
+        help="the kernels take the 16-bit types; a CPU is fastest in float32",
+    )
+    return parser
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1; got {text}")
+    return int(text)
+
+
+def load_model(
+    parser: argparse.ArgumentParser, options: argparse.Namespace, dtype: DTypeLike
+) -> tuple[llama.Llama, llama.Weights, checkpoint.Tokenizer | checkpoint.ByteTokenizer]:
+    if options.implementation == "kernel" and "wgmma" not in (device := jax_cluster.device_info()).features:
+        parser.error(f"--implementation kernel needs a Hopper GPU, and the device is {device.name}")
+    try:
+        config, weights, tokenizer = checkpoint.load(
+            options.model, dtype, random_weights=options.random_weights
+        )
+    except checkpoint.CheckpointError as error:
+        parser.exit(1, f"{parser.prog}: {error}\n")
+    return llama.Llama(config, operations.BY_NAME[options.implementation]), weights, tokenizer

@@ -1,0 +1,199 @@
+"""A Llama-type model as pure functions of its weights."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+from operations import Cluster, Plain, Rope, rotate
+
+# {"embedding": [V, D], "layers": ..., "norm": [D]}, and "head": [V, D] unless it is the embedding.
+# "layers" is either one dict of stacked arrays, which is scanned, or a list of dicts, which is unrolled.
+Weights = dict[str, Any]
+# Stacked layers share one cache with a layers axis. A list of layers takes a list of caches.
+Cache = Any
+# (query, key, value, cache, layer index) -> (attention's output, cache)
+Attend = Callable[[Array, Array, Array, Cache, Array | None], tuple[Array, Cache]]
+
+
+@dataclasses.dataclass(frozen=True)
+class RopeScaling:
+    """Llama 3's: slow rotations become `factor` times slower, and fast ones stay."""
+
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_max_position_embeddings: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    vocabulary: int
+    layers: int
+    width: int
+    mlp_width: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    tied_embeddings: bool = False
+    norm_epsilon: float = 1e-5
+    rope_theta: float = 10_000.0
+    rope_scaling: RopeScaling | None = None
+
+
+SMOLLM2_135M = Config(49152, 30, 576, 1536, 9, 3, 64, tied_embeddings=True, rope_theta=100_000.0)
+LLAMA3_8B = Config(128256, 32, 4096, 14336, 32, 8, 128, rope_theta=500_000.0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Llama:
+    """Holds no arrays, so it can be a static argument of `jax.jit`."""
+
+    config: Config
+    operations: Cluster | Plain
+
+    def logits(self, weights: Weights, tokens: Array) -> Array:
+        """`[B, T]` tokens to `[B, T, V]` logits, with no cache."""
+        rope = rope_tables(self.config, tokens.shape[1])
+
+        def attend(q: Array, k: Array, v: Array, cache: None, layer: Array | None) -> tuple[Array, None]:
+            return self.operations.attention(rotate(q, rope), rotate(k, rope), v), None
+
+        x, _ = self.run_layers(weights, tokens, None, attend)
+        return self._head(weights, x)
+
+    def loss(self, weights: Weights, tokens: Array) -> Array:
+        """The mean cross-entropy of each token of `[B, T + 1]` given those before it."""
+        logits = self.logits(weights, tokens[:, :-1]).astype(jnp.float32)
+        # A mask, because its gradient fuses with the softmax's and a gather's does not.
+        is_target = tokens[:, 1:, None] == jnp.arange(self.config.vocabulary)
+        return jnp.mean(jax.nn.logsumexp(logits, axis=-1) - jnp.sum(logits, axis=-1, where=is_target))
+
+    def prefill(
+        self, weights: Weights, tokens: Array, cache: Cache, lengths: Array, page_table: Array | None
+    ) -> tuple[Array, Cache]:
+        """Caches prompts `[B, T]`, padded on the right, and gives the `[B, V]` logits that follow each."""
+        rope = rope_tables(self.config, tokens.shape[1])
+
+        def attend(q: Array, k: Array, v: Array, cache: Cache, layer: Array | None) -> tuple[Array, Cache]:
+            q, k = rotate(q, rope), rotate(k, rope)
+            cache = self.operations.append(k, v, cache, lengths, page_table, layer)
+            return self.operations.attention(q, k, v), cache
+
+        x, cache = self.run_layers(weights, tokens, cache, attend)
+        return self._head(weights, x[jnp.arange(len(x)), lengths - 1], jnp.float32), cache
+
+    def decode(
+        self,
+        weights: Weights,
+        tokens: Array,
+        cache: Cache,
+        lengths: Array,
+        page_table: Array | None,
+        query_lengths: Array | None = None,
+    ) -> tuple[Array, Cache]:
+        """Caches new tokens `[B, T]`, which `lengths` includes, and gives their `[B, T, V]` logits."""
+        page_size = (cache[0] if isinstance(cache, list) else cache).k.shape[-3]
+        rope = rope_tables(self.config, page_size * (1 if page_table is None else page_table.shape[1]))
+
+        def attend(q: Array, k: Array, v: Array, cache: Cache, layer: Array | None) -> tuple[Array, Cache]:
+            return self.operations.decode(q, k, v, cache, lengths, page_table, layer, rope, query_lengths)
+
+        x, cache = self.run_layers(weights, tokens, cache, attend)
+        return self._head(weights, x, jnp.float32), cache
+
+    def run_layers(
+        self, weights: Weights, tokens: Array, cache: Cache, attend: Attend
+    ) -> tuple[Array, Cache]:
+        x, layers = weights["embedding"][tokens], weights["layers"]
+        if isinstance(layers, list):
+            caches = list(cache or [None] * len(layers))
+            for i, layer in enumerate(layers):
+                x, caches[i] = self._block(layer, x, caches[i], None, attend)
+            return x, caches
+
+        # The cache is carried whole and indexed by layer. Scanning over its layers would copy it.
+        def step(carry: tuple[Array, Cache], scanned: tuple[Weights, Array]) -> tuple[Any, None]:
+            layer, index = scanned
+            return self._block(layer, *carry, index, attend), None
+
+        return jax.lax.scan(step, (x, cache), (layers, jnp.arange(self.config.layers)))[0]
+
+    def _block(
+        self, layer: Weights, x: Array, cache: Cache, index: Array | None, attend: Attend
+    ) -> tuple[Array, Cache]:
+        config, operations = self.config, self.operations
+        qkv = operations.linear(self._norm(x, layer["attention_norm"]), layer["qkv"])
+        heads = qkv.reshape(*x.shape[:2], -1, config.head_dim)
+        q, k, v = jnp.split(heads, [config.heads, config.heads + config.kv_heads], axis=2)
+        attended, cache = attend(q, k, v, cache, index)
+        x = operations.linear(attended.reshape(*x.shape[:2], -1), layer["out"], x)
+        hidden = operations.gated(self._norm(x, layer["mlp_norm"]), layer["gate"], layer["up"])
+        return operations.linear(hidden, layer["down"], x), cache
+
+    def _head(self, weights: Weights, x: Array, dtype: DTypeLike | None = None) -> Array:
+        head = weights["embedding" if self.config.tied_embeddings else "head"]
+        return self.operations.linear(self._norm(x, weights["norm"]), head, transposed=True, out_dtype=dtype)
+
+    def _norm(self, x: Array, gain: Array) -> Array:
+        wide = x.astype(jnp.float32)
+        scale = jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.config.norm_epsilon)
+        return (wide * scale * gain).astype(x.dtype)
+
+
+def rope_tables(config: Config, positions: int) -> Rope:
+    frequencies = config.rope_theta ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
+    if scaling := config.rope_scaling:
+        turns = scaling.original_max_position_embeddings * frequencies / (2 * np.pi)
+        limits = scaling.low_freq_factor, scaling.high_freq_factor
+        frequencies *= np.interp(turns, limits, (1 / scaling.factor, 1))
+    angles = np.outer(np.arange(positions), frequencies)
+    return jnp.asarray(np.cos(angles), jnp.float32), jnp.asarray(np.sin(angles), jnp.float32)
+
+
+def weight_shapes(config: Config) -> Weights:
+    """With stacked layers. Matrices in a layer are `[inputs, outputs]`."""
+    D, F, H = config.width, config.mlp_width, config.head_dim
+    layer = {
+        "attention_norm": (D,),
+        "qkv": (D, (config.heads + 2 * config.kv_heads) * H),
+        "out": (config.heads * H, D),
+        "mlp_norm": (D,),
+        "gate": (D, F),
+        "up": (D, F),
+        "down": (F, D),
+    }
+    tables = ["embedding"] if config.tied_embeddings else ["embedding", "head"]
+    layers = {name: (config.layers, *shape) for name, shape in layer.items()}
+    return {"layers": layers, "norm": (D,)} | dict.fromkeys(tables, (config.vocabulary, D))
+
+
+def random_weights(config: Config, dtype: DTypeLike, seed: int = 0, *, stacked: bool = True) -> Weights:
+    """Made on the device, one array at a time."""
+    shapes = weight_shapes(config)
+    layers = shapes.pop("layers")
+    seeds = np.random.default_rng(seed)
+
+    def make(name: str, shape: tuple[int, ...]) -> Array:
+        if name.endswith("norm"):
+            return jnp.ones(shape, dtype)
+        inputs = shape[-2] if name in layers else config.width
+        return _normal(seeds.integers(2**31), inputs**-0.5, shape, dtype)
+
+    weights = {name: make(name, shape) for name, shape in shapes.items()}
+    if stacked:
+        return weights | {"layers": {name: make(name, shape) for name, shape in layers.items()}}
+    unstacked = [
+        {name: make(name, shape[1:]) for name, shape in layers.items()} for _ in range(config.layers)
+    ]
+    return weights | {"layers": unstacked}
+
+
+@functools.partial(jax.jit, static_argnames=("shape", "dtype"))
+def _normal(seed: int, deviation: float, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    return (deviation * jax.random.normal(jax.random.key(seed), shape, jnp.float32)).astype(dtype)

@@ -1,0 +1,166 @@
+"""The five operations that the model needs, on `jax_cluster` and, for comparison, on plain JAX."""
+
+import dataclasses
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+import jax_cluster
+
+Rope = tuple[Array, Array]  # cos and sin, each [positions, H / 2]
+
+
+@dataclasses.dataclass(frozen=True)
+class Cluster:
+    """Fused kernels and a paged cache."""
+
+    implementation: Literal["kernel", "xla"] | None = None
+
+    def linear(
+        self,
+        x: Array,
+        w: Array,
+        residual: Array | None = None,
+        *,
+        transposed: bool = False,
+        out_dtype: DTypeLike | None = None,
+    ) -> Array:
+        return jax_cluster.matmul(
+            x,
+            w,
+            transpose_b=transposed,
+            residual=residual,
+            out_dtype=out_dtype,
+            implementation=self.implementation,
+        )
+
+    def gated(self, x: Array, w_gate: Array, w_up: Array) -> Array:
+        return jax_cluster.gated_matmul(x, w_gate, w_up, implementation=self.implementation)
+
+    def attention(self, q: Array, k: Array, v: Array) -> Array:
+        return jax_cluster.dot_product_attention(q, k, v, is_causal=True, implementation=self.implementation)
+
+    def append(
+        self,
+        k: Array,
+        v: Array,
+        cache: jax_cluster.KVCache,
+        lengths: Array,
+        page_table: Array | None,
+        layer: Array | None,
+    ) -> jax_cluster.KVCache:
+        """Stores the first `lengths` tokens of each sequence."""
+        slots = jnp.arange(k.shape[1])
+        return cache.append(k, v, jnp.where(slots < lengths[:, None], slots, -1), page_table, layer=layer)
+
+    def decode(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        cache: jax_cluster.KVCache,
+        lengths: Array,
+        page_table: Array | None,
+        layer: Array | None,
+        rope: Rope,
+        query_lengths: Array | None,
+    ) -> tuple[Array, jax_cluster.KVCache]:
+        return jax_cluster.decode_step(
+            q,
+            k,
+            v,
+            cache,
+            lengths,
+            page_table,
+            layer=layer,
+            rope=rope,
+            query_lengths=query_lengths,
+            implementation=self.implementation,
+        )
+
+
+class ContiguousCache(NamedTuple):
+    """`[B, S, K, H]`, or `[layers, B, S, K, H]`."""
+
+    k: Array
+    v: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Plain:
+    """`jnp.dot`, `jax.nn` and a contiguous cache. It decodes one token at a time."""
+
+    attention_implementation: Literal["xla", "cudnn"] = "xla"
+
+    def linear(
+        self,
+        x: Array,
+        w: Array,
+        residual: Array | None = None,
+        *,
+        transposed: bool = False,
+        out_dtype: DTypeLike | None = None,
+    ) -> Array:
+        y = jnp.dot(x, w.T if transposed else w, preferred_element_type=out_dtype)
+        return y if residual is None else y + residual
+
+    def gated(self, x: Array, w_gate: Array, w_up: Array) -> Array:
+        return jax.nn.silu(jnp.dot(x, w_gate)) * jnp.dot(x, w_up)
+
+    def attention(self, q: Array, k: Array, v: Array) -> Array:
+        return jax.nn.dot_product_attention(
+            q, k, v, is_causal=True, implementation=self.attention_implementation
+        )
+
+    def append(
+        self,
+        k: Array,
+        v: Array,
+        cache: ContiguousCache,
+        lengths: Array,
+        page_table: None,
+        layer: Array | None,
+    ) -> ContiguousCache:
+        index = (..., slice(k.shape[1]), slice(None), slice(None))
+        index = index if layer is None else (layer, *index)
+        return ContiguousCache(cache.k.at[index].set(k), cache.v.at[index].set(v))
+
+    def decode(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        cache: ContiguousCache,
+        lengths: Array,
+        page_table: None,
+        layer: Array | None,
+        rope: Rope,
+        query_lengths: None,
+    ) -> tuple[Array, ContiguousCache]:
+        slots = lengths[:, None] - 1
+        angles = rope[0][slots], rope[1][slots]
+        index = (jnp.arange(len(q))[:, None], slots)
+        index = index if layer is None else (layer, *index)
+        cache = ContiguousCache(cache.k.at[index].set(rotate(k, angles)), cache.v.at[index].set(v))
+        keys, values = cache if layer is None else (cache.k[layer], cache.v[layer])
+        output = jax.nn.dot_product_attention(
+            rotate(q, angles),
+            keys,
+            values,
+            key_value_seq_lengths=lengths,
+            implementation=self.attention_implementation,
+        )
+        return output, cache
+
+
+def rotate(x: Array, rope: Rope) -> Array:
+    """The rotary embedding of `x` `[B, T, heads, H]`, given each token's row of the tables."""
+    cos, sin = (table[..., None, :] for table in rope)
+    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+
+
+BY_NAME = {"auto": Cluster(), "kernel": Cluster("kernel"), "xla": Cluster("xla"), "jax.nn": Plain()}
