@@ -14,16 +14,13 @@ from jax_cluster._ops.decode import arguments, call, pools, reference
 from jax_cluster._ops.decode.cache import KVCache, geometry_of, pools_of, scales_of, with_pools
 from jax_cluster._ops.decode.operands import Operands, Options, Results, operand_axes, result_axes
 
-_LAUNCHES = {
-    layout: Launch(
-        kernel=call.decode,
-        definition=reference.decode,
-        operand_axes=operand_axes(layout),
-        result_axes=result_axes(layout),
-        per_example=("query", "key", "value"),
-    )
-    for layout in ("NHD", "HND")
-}
+_LAUNCH = Launch(
+    kernel=call.decode,
+    definition=reference.decode,
+    operand_axes=operand_axes,
+    result_axes=result_axes,
+    per_example=("query", "key", "value", "k", "v"),
+)
 
 
 def decode_attention(
@@ -224,8 +221,7 @@ def _decode(operation: str, options: Options, implementation: Implementation, x:
         return _without_gradient(lambda x: reference.without_keys(x, options))(x)
     if not on_kernel:
         return _without_gradient(lambda x: _definition(x, options))(x)
-    launch = _LAUNCHES[options.layout]
-    return _without_gradient(lambda x: launch(_guard.guarded(x, operation, implementation), options))(x)
+    return _without_gradient(lambda x: _LAUNCH(_guard.guarded(x, operation, implementation), options))(x)
 
 
 _definition = jax.jit(reference.decode, static_argnums=1, inline=True)

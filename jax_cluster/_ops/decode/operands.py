@@ -58,8 +58,9 @@ class Options:
     rope_style: str = "neox"
 
 
-def operand_axes(layout: str) -> Operands:
-    pool = "layer page head slot dim" if layout == "HND" else "layer page slot head dim"
+def operand_axes(operands: Operands, options: Options) -> Operands:
+    page = "batch" if operands.page_table is None else "page"
+    pool = f"layer {page} head slot dim" if options.layout == "HND" else f"layer {page} slot head dim"
     heads = "batch token head dim"
     return Operands(
         query=heads,
@@ -83,6 +84,6 @@ def operand_axes(layout: str) -> Operands:
     )
 
 
-def result_axes(layout: str) -> Results:
-    axes = operand_axes(layout)
+def result_axes(operands: Operands, options: Options) -> Results:
+    axes = operand_axes(operands, options)
     return Results(output=axes.query, residual="batch token head", k=axes.k, v=axes.v)

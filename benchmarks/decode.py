@@ -1,0 +1,228 @@
+"""Times decoding beside its peers: `python -m benchmarks.decode [table ...]`."""
+
+import concurrent.futures
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax._src.cudnn.fused_attention_stablehlo import MaskType, paged_attention
+
+from benchmarks import results, timer
+from jax_cluster import KVCache, decode_attention, decode_step
+
+Contender = tuple[Callable[..., Any], tuple[Any, ...]]
+
+FA3_SPLITS = (1, 2, 4, 16, 32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    lengths: tuple[int, ...]
+    heads: int = 32
+    kv_heads: int = 8
+    dim: int = 128
+    page_size: int | None = 16  # None for a contiguous cache.
+    layout: str = "NHD"
+    dtype: Any = jnp.bfloat16
+    tokens: int = 1
+    capacity: int | None = None
+
+    @property
+    def bytes(self) -> int:
+        return 2 * sum(self.lengths) * self.kv_heads * self.dim * jnp.dtype(self.dtype).itemsize
+
+    @property
+    def batch_label(self) -> str:
+        counts = {length: self.lengths.count(length) for length in self.lengths}
+        return " with ".join(f"{count} × {length}" for length, count in counts.items())
+
+
+def uniform(batch: int, length: int, **rest: Any) -> Shape:
+    return Shape((length,) * batch, **rest)
+
+
+CORE = [
+    uniform(1, 1024),
+    uniform(8, 512),
+    uniform(1, 32768),
+    uniform(1, 131072),
+    uniform(8, 4096),
+    uniform(32, 4096),
+    uniform(64, 8192),
+    uniform(256, 1024),
+    Shape((65536,) + (1024,) * 63),
+]
+VARIED = {  # Each has 512 MiB of cache.
+    "N/K/H 32/32/128": uniform(8, 4096, kv_heads=32),
+    "N/K/H 64/8/64": uniform(64, 4096, heads=64, dim=64),
+    "N/K/H 28/4/128": uniform(64, 4096, heads=28, kv_heads=4),
+    "N/K/H 8/1/128": uniform(256, 4096, heads=8, kv_heads=1),
+    "N/K/H 8/4/256": uniform(32, 4096, heads=8, kv_heads=4, dim=256),
+    "pages of 128": uniform(32, 4096, page_size=128),
+    "contiguous": uniform(32, 4096, page_size=None),
+    "HND": uniform(32, 4096, layout="HND"),
+    "room for 131072 tokens": uniform(32, 4096, capacity=131072),
+}
+
+
+@functools.cache
+def _noise(seed: int, dtype: Any) -> jax.Array:
+    values = np.random.default_rng(seed).standard_normal(1048573, np.float32)
+    return jax.device_put((values * (30 if dtype == jnp.int8 else 1)).astype(dtype))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _repeated(values: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return values[jnp.arange(np.prod(shape)).reshape(shape) % len(values)]
+
+
+def arguments(shape: Shape) -> tuple[jax.Array, KVCache, jax.Array, jax.Array | None]:
+    """Random data in shuffled pages."""
+    lengths, capacity = np.array(shape.lengths, np.int32), shape.capacity or max(shape.lengths)
+    pages, page_size, table = len(lengths), shape.page_size or capacity, None
+    if shape.page_size:
+        used = np.arange(0, capacity, page_size) < lengths[:, None]
+        pages, table = int(used.sum()), np.zeros(used.shape, np.int32)
+        table[used] = np.random.default_rng(0).permutation(pages)
+    page = (shape.kv_heads, page_size) if shape.layout == "HND" else (page_size, shape.kv_heads)
+    k, v = (_repeated(_noise(seed, shape.dtype), (pages, *page, shape.dim)) for seed in (1, 2))
+    scales = [np.float32(1 / 30 if shape.dtype == jnp.int8 else 1) for _ in "kv" if k.dtype.itemsize == 1]
+    query = timer.normal(3, (len(lengths), shape.tokens, shape.heads, shape.dim))
+    return jax.device_put((query, KVCache(k, v, *scales, layout=shape.layout), lengths, table))
+
+
+def compiled(function: Callable[..., Any], *args: Any) -> Contender:
+    return jax.jit(function).lower(*args).compile(), args
+
+
+def ours(*args: Any, **options: Any) -> Contender:
+    return compiled(functools.partial(decode_attention, implementation="kernel", **options), *args)
+
+
+def our_step(shape: Shape) -> Contender:
+    query, cache, lengths, table = arguments(shape)
+    key, value = (timer.normal(seed, (*query.shape[:2], shape.kv_heads, shape.dim)) for seed in (4, 5))
+    angles = np.outer(np.arange(max(shape.lengths)), 1e4 ** -np.linspace(0, 1, shape.dim // 2))
+    rope = jax.device_put((np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)))
+    step = jax.jit(functools.partial(decode_step, implementation="kernel"), donate_argnums=3)
+
+    def call() -> jax.Array:
+        nonlocal cache
+        output, cache = step(query, key, value, cache, lengths, table, rope=rope)
+        return output
+
+    call()
+    return call, ()
+
+
+def read_ceiling(cache: KVCache) -> Contender:
+    """XLA's row sums of the same bytes."""
+    return compiled(
+        lambda *pools: sum(x.reshape(-1, 8192).sum(1, jnp.float32) for x in pools), cache.k, cache.v
+    )
+
+
+def paged_peers(
+    query: jax.Array, cache: KVCache, lengths: jax.Array, table: jax.Array
+) -> dict[str, Contender]:
+    def cudnn(query: Any, k: Any, v: Any, ones: Any, lengths: Any, table: Any) -> jax.Array:
+        scale = query.shape[-1] ** -0.5
+        return paged_attention(
+            query, k, v, ones, lengths, table, table, scale=scale, mask_type=MaskType.PADDING
+        )
+
+    peers = {}
+    if table.size == len(cache.k):  # cuDNN refuses a table with unused entries.
+        ones, nested = np.ones(len(query), np.int32), np.asarray(table)[:, None, :, None]
+        peers["cuDNN paged"] = compiled(
+            cudnn, *jax.device_put((query, cache.k, cache.v, ones, lengths, nested))
+        )
+    try:
+        from flash_attn3_jax import flash_mha_with_kvcache
+    except ImportError:
+        return peers
+
+    def fa3(query: Any, k: Any, v: Any, lengths: Any, table: Any, *, splits: int) -> jax.Array:
+        return flash_mha_with_kvcache(query, k, v, cache_seqlens=lengths, page_table=table, num_splits=splits)
+
+    for splits in FA3_SPLITS:
+        if splits * len(query) <= 2048:
+            peers[f"FA3/{splits}"] = compiled(
+                functools.partial(fa3, splits=splits), query, cache.k, cache.v, lengths, table
+            )
+    return peers
+
+
+def core_row(shape: Shape) -> dict[str, Contender]:
+    query, cache, lengths, table = arguments(shape)
+    assert table is not None
+    row = {"ours": ours(query, cache, lengths, table), **paged_peers(query, cache, lengths, table)}
+    if len(set(shape.lengths)) == 1:
+        k, v = (x.reshape(len(query), -1, shape.kv_heads, shape.dim) for x in (cache.k, cache.v))
+        contiguous = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
+        row["cuDNN contiguous"] = compiled(contiguous, query, k, v)
+    return row | {"read ceiling": read_ceiling(cache)}
+
+
+def varied_row(shape: Shape) -> dict[str, Contender]:
+    args = arguments(shape)
+    return {"ours": ours(*args), "read ceiling": read_ceiling(args[1])}
+
+
+def quantized_row(shape: Shape) -> dict[str, Contender]:
+    dtypes = {"ours": jnp.bfloat16, "ours float8": jnp.float8_e4m3fn, "ours int8": jnp.int8}
+    return {name: ours(*arguments(dataclasses.replace(shape, dtype=dtype))) for name, dtype in dtypes.items()}
+
+
+def serving_row(shape: Shape) -> dict[str, Contender]:
+    query, *rest = arguments(shape)
+    drafts = {tokens: timer.normal(3, (len(query), tokens, *query.shape[2:])) for tokens in (4, 16)}
+    tree = np.eye(4, dtype=bool) | (np.arange(4) == 0)
+    return {
+        "ours": ours(query, *rest),
+        "ours step": our_step(shape),
+        "ours 4 drafts": ours(drafts[4], *rest),
+        "ours tree of 4": ours(drafts[4], *rest, draft_mask=tree),
+        "ours 16 drafts": ours(drafts[16], *rest),
+    }
+
+
+TABLES = {
+    "core": ("One token, beside the peers", core_row, {shape.batch_label: shape for shape in CORE}),
+    "varied": ("Other heads and layouts, 512 MiB of cache", varied_row, VARIED),
+    "quantized": (
+        "8-bit caches",
+        quantized_row,
+        {f"{shape.batch_label}, 8 bits": shape for shape in (uniform(32, 4096), uniform(64, 8192))},
+    ),
+    "serving": (
+        "Steps and draft tokens",
+        serving_row,
+        {f"{shape.batch_label}, serving": shape for shape in (uniform(8, 512), uniform(32, 4096))},
+    ),
+}
+
+
+def run(
+    title: str, row: Callable[[Shape], dict[str, Contender]], shapes: dict[str, Shape], rounds: int
+) -> None:
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        rows = dict(zip(shapes, pool.map(row, shapes.values()), strict=True))
+    contenders = {f"{label}|{name}": contender for label in rows for name, contender in rows[label].items()}
+    measured = timer.microseconds(contenders, rounds=rounds)
+    for label, shape in shapes.items():
+        times: dict[str, float] = {}
+        for name in rows[label]:
+            peer, time = name.partition("/")[0], measured[f"{label}|{name}"]  # FA3 counts at its best splits.
+            times[peer] = min(time, times.get(peer, time))
+        results.record("decode", title, label, times, bytes=shape.bytes)
+
+
+if __name__ == "__main__":
+    for table_name in sys.argv[1:] or TABLES:
+        run(*TABLES[table_name], rounds=3)
