@@ -66,11 +66,11 @@ class KVCache:
         shape = tuple(map(operator.index, (pages, *page) if layers is None else (layers, pages, *page)))
         _check_dtype("dtype", jnp.dtype(dtype))
         # Every leaf gets a buffer of its own, or the cache could not be donated.
-        scales = (
+        k_scale, v_scale = (
             None if scale is None else jnp.array(arguments.reals(name, scale))
             for name, scale in (("k_scale", k_scale), ("v_scale", v_scale))
         )
-        cache = cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), *scales, layout=layout)  # type: ignore[misc]
+        cache = cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), k_scale, v_scale, layout)
         scales_of(cache, geometry_of(cache))
         return cache
 
