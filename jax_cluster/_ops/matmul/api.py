@@ -70,12 +70,11 @@ def matmul(
     function = arguments.activation_function(activation)
     dtype = arguments.result_dtype(out_dtype, a.dtype)
 
-    fused, obstacle = _fused(
-        "activation", activation, function, shapes, gated=False, wanted=implementation != "xla"
-    )
+    fused, obstacle = _fused("activation", activation, function, shapes, gated=False)
     obstacle = _dtype_obstacle(a, dtype) or obstacle
     if not _dispatch.use_kernel("matmul", implementation, obstacle):
-        total = reference.product(a, b, transpose_a, transpose_b, fast_accumulation)
+        bare = all(x is None for x in (scale_a, scale_b, bias, function, residual)) and dtype == a.dtype
+        total = reference.product(a, b, transpose_a, transpose_b, fast_accumulation, rounded=bare)
         z = reference.preactivation(total, scale_a, scale_b, bias)
         return shapes.as_result(reference.output([z], function, residual, dtype))
     operands = Operands(
@@ -140,7 +139,7 @@ def gated_matmul(
     function = combine or function
     dtype = arguments.result_dtype(out_dtype, x.dtype)
 
-    fused, obstacle = _fused(name, given, function, shapes, gated=True, wanted=implementation != "xla")
+    fused, obstacle = _fused(name, given, function, shapes, gated=True)
     obstacle = _dtype_obstacle(x, dtype) or obstacle
     if w_gate.dtype != w_up.dtype:
         obstacle = (
@@ -234,15 +233,15 @@ def _dtype_obstacle(operand: jax.Array, out_dtype: np.dtype | None) -> str | Non
 
 
 def _fused(
-    name: str, given: Any, function: Any, shapes: arguments.ProductShapes, *, gated: bool, wanted: bool
+    name: str, given: Any, function: Any, shapes: arguments.ProductShapes, *, gated: bool
 ) -> tuple[elementwise.Elementwise | None, str | None]:
     """The activation as the kernel runs it, or the obstacle to that."""
-    if function is None or not wanted:
+    if function is None:
         return None, None
     if isinstance(given, str):
         return elementwise.named(given, gated), None
     try:
-        return elementwise.trace(function, 2 if gated else 1, (*shapes.batch, shapes.m, shapes.n)), None
+        return elementwise.trace(function, 2 if gated else 1, (*shapes.batch, shapes.m, shapes.n), name), None
     except elementwise.NotFusable as cause:
         return None, f"{name} {cause}"
 

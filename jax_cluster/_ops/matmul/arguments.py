@@ -65,10 +65,6 @@ class ProductShapes(NamedTuple):
         return jnp.expand_dims(lax.expand_dims(x, range(len(self.result) - x.ndim)), self.vector_axes)
 
     def as_result(self, out: jax.Array) -> jax.Array:
-        if out.shape != (*self.batch, self.m, self.n):
-            raise ValueError(
-                f"the activation must be elementwise, but it turned {self.result} into {out.shape}"
-            )
         return out.squeeze(self.vector_axes)
 
 

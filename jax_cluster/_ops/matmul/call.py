@@ -1,6 +1,8 @@
 """Launches the kernel on one device's operands."""
 
+import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,27 +18,13 @@ from jax_cluster._ops.matmul.tiles import PAIR, PART, WARPGROUP, WORKER
 
 _TMA_STRIDE_BYTES = 16
 _CACHE_LINE_BYTES = 128
-
-
-def launch(operands: Operands, options: Options) -> Results:
-    """One product, forward or backward."""
-    return _launch_for(options.transpose_a, options.transpose_b)(operands, options)
-
-
-@functools.cache
-def _launch_for(transpose_a: bool, transpose_b: bool) -> Launch:
-    a = "batch group " + ("contracted row" if transpose_a else "row contracted")
-    b = "batch group " + ("column contracted" if transpose_b else "contracted column")
-    row, column, out = "batch group row", "batch group column", "batch group row column"
-    return Launch(
-        kernel=matmul_kernel,
-        definition=reference.definition,
-        operand_axes=Operands(a, b, a, b, row, column, column, column, out),
-        result_axes=Results(out, out, out),
-    )
+_OUTPUT_AXES = "batch group row column"
 
 
 def matmul_kernel(operands: Operands, options: Options) -> Results:
+    if options.sums_group:
+        a, b = (x.reshape(len(x), 1, x.shape[1] * x.shape[2], x.shape[3]) for x in operands[:2])
+        operands = operands._replace(a=a, b=b)
     m, n, k = dimensions(operands, options)
     shape = (*operands.batch_shape, m, n)
     if 0 in (*shape, k):
@@ -149,3 +137,28 @@ def _run(plan: Plan, operands: Operands, options: Options) -> list[jax.Array]:
         ),
     )(operands)
     return [x.reshape(*matrices, problem.m, -1)[..., : problem.n] for x in results]
+
+
+def _across_devices(operands: Operands, options: Options, psum: Callable[[Any], Any]) -> Results:
+    """Where devices share out K, the epilogue has to wait for the sum of their float32 parts."""
+    bare = dataclasses.replace(options, out_dtype=FLOAT32, activation=None, preactivation_dtype=None)
+    branches = [Operands(*operands[:4])]
+    if operands.gated:
+        branches = [Operands(operands.a, b) for b in (operands.b, operands.b2)]
+    return reference.epilogue([psum(launch(factors, bare).out) for factors in branches], operands, options)
+
+
+def _operand_axes(operands: Operands, options: Options) -> Operands:
+    a = "batch group " + ("contracted row" if options.transpose_a else "row contracted")
+    b = "batch group " + ("column contracted" if options.transpose_b else "contracted column")
+    row, column = "batch group row", "batch group column"
+    return Operands(a, b, a, b, row, column, column, column, _OUTPUT_AXES)
+
+
+launch = Launch(
+    kernel=matmul_kernel,
+    definition=reference.definition,
+    operand_axes=_operand_axes,
+    result_axes=Results(_OUTPUT_AXES, _OUTPUT_AXES, _OUTPUT_AXES),
+    across_devices=_across_devices,
+)

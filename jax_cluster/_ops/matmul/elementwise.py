@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -133,10 +133,17 @@ def named(name: str, gated: bool) -> Elementwise:
 
 
 def trace(
-    function: Callable[..., jax.Array], arity: int, shape: Sequence[int] = _TRACED_SHAPE
+    function: Callable[..., jax.Array],
+    arity: int,
+    shape: tuple[int, ...] = _TRACED_SHAPE,
+    name: str = "activation",
 ) -> Elementwise:
-    """Raises `NotFusable` unless `function` is made of supported operations on its arguments and on constants."""
-    closed = jax.make_jaxpr(lambda *xs: function(*xs))(*[jax.ShapeDtypeStruct(shape, jnp.float32)] * arity)
+    """Raises `NotFusable` unless `function` is made of supported operations on its arguments and constants."""
+    arguments = [jax.ShapeDtypeStruct(shape, jnp.float32)] * arity
+    closed, returned = jax.make_jaxpr(lambda *xs: function(*xs), return_shape=True)(*arguments)
+    if getattr(returned, "shape", None) != shape:
+        shapes = jax.tree.map(lambda x: x.shape, returned)
+        raise ValueError(f"{name} must be elementwise, but for shape {shape} it returns {shapes}")
     steps: list[Step] = []
     (result,) = _flatten(closed, list(range(arity)), steps, arity)
     if isinstance(result, Constant):

@@ -47,8 +47,8 @@ def _pieces(plan: Plan) -> list[Piece]:
     starts = range(0, plan.stored_rows, plan.piece_rows)
     return [
         Piece(panel, start, min(plan.piece_rows, plan.stored_rows - start))
-        for panel in range(plan.panels)
         for start in starts
+        for panel in range(plan.panels)
     ]
 
 

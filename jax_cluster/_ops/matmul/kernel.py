@@ -25,6 +25,7 @@ from jax_cluster.primitives.scalar import Index
 from jax_cluster.primitives.smem import SWIZZLE_BYTES, Ref, tiled_smem
 
 Chore = Callable[[], None]
+Product = Callable[[Index, Ref], None]  # Of a slot, into an accumulator.
 _STRIP = 8  # Rows of a partial sum whose loads from a peer coalesce.
 
 
@@ -208,82 +209,89 @@ def consume_split_tile(
 
 
 def multiply(plan: Plan, ring: Ring, slots: Slots, t: Index, chores: Sequence[Chore]) -> Sums:
-    """This consumer's sums for the block's t-th tile. One chore runs under each of the first steps."""
-    problem, steps = plan.problem, plan.steps * plan.problem.terms
-    first_item = lax.optimization_barrier(
-        jnp.int32(t * steps)
-    )  # Or ptxas hoists the descriptors, and spills them.
-    first_panel = lax.axis_index(WARPGROUP) * plan.panels
-    products = [(panel, branch) for panel in range(plan.panels) for branch in range(problem.branches)]
-    accumulator = plgpu.ACC((PANEL, plan.tile_m), jnp.float32)
-    lag = KNOBS.get("lag", plan.consumers == 1) and not plan.a_in_panels
+    """This consumer's sums for the block's t-th tile. It does the chores meanwhile."""
+    branches = plan.problem.branches
+    # Without the barrier ptxas hoists the descriptors out of the loop, and spills them.
+    first_item = lax.optimization_barrier(jnp.int32(t * plan.items))
+    products = [
+        functools.partial(_issue, plan, slots, panel, branch)
+        for panel in range(plan.panels)
+        for branch in range(branches)
+    ]
+    summed = _sum_with_promotion if plan.problem.promotes else _sum_in_accumulators
+    sums = summed(plan, ring, first_item, products, chores)
+    return [sums[i : i + branches] for i in range(0, len(sums), branches)]
 
-    def issue(item: jax.Array, panel: int, branch: int, acc: Ref) -> None:
-        slot = ring.slot(item)
-        b = slots.b.at[slot, first_panel + panel, branch]
-        b = b if problem.transpose_b else b.transpose((1, 0))
-        if plan.a_in_panels:  # Narrow wgmmas are bound by shared memory, unless one operand is in registers.
-            b = b if KNOBS.get("ss") else plgpu.load(b, layout=plgpu.Layout.WGMMA)
-            for rows in range(plan.tile_m // PANEL):
-                plgpu.wgmma(acc.at[:, pl.ds(rows * PANEL, PANEL)], b, slots.a.at[slot, rows])
-        else:
-            plgpu.wgmma(
-                acc, b, slots.a.at[slot] if problem.transpose_a else slots.a.at[slot].transpose((1, 0))
-            )
 
-    def run(step: Callable[[Index, Any, Chore | None], Any], state: Any) -> Any:
-        for index, chore in enumerate(chores[:steps]):
-            state = step(index, state, chore)
-        if len(chores) < steps:
-            state = lax.fori_loop(len(chores), steps, lambda index, state: step(index, state, None), state)
-        for chore in chores[steps:]:
-            chore()
-        return state
+def _issue(plan: Plan, slots: Slots, panel: int, branch: int, slot: Index, acc: Ref) -> None:
+    """Starts adding one slot's product for one panel of `b` to `acc`."""
+    b = slots.b.at[slot, lax.axis_index(WARPGROUP) * plan.panels + panel, branch]
+    b = b if plan.problem.transpose_b else b.transpose((1, 0))
+    if plan.a_in_panels:  # Narrow wgmmas are bound by shared memory, unless one operand is in registers.
+        b = b if KNOBS.get("ss") else plgpu.load(b, layout=plgpu.Layout.WGMMA)
+        for rows in range(plan.tile_m // PANEL):
+            plgpu.wgmma(acc.at[:, pl.ds(rows * PANEL, PANEL)], b, slots.a.at[slot, rows])
+    else:
+        a = slots.a.at[slot]
+        plgpu.wgmma(acc, b, a if plan.problem.transpose_a else a.transpose((1, 0)))
 
-    def in_accumulators(*accs: Ref) -> list[jax.Array]:
-        def step(index: Index, _: None, chore: Chore | None) -> None:
+
+def _sum_in_accumulators(
+    plan: Plan, ring: Ring, first_item: jax.Array, products: Sequence[Product], chores: Sequence[Chore]
+) -> list[jax.Array]:
+    """One chore runs under the wgmmas of each of the first steps."""
+    # With a second consumer to keep the tensor cores busy, waiting for each step frees its slot sooner.
+    lags = KNOBS.get("lag", plan.consumers == 1) and not plan.a_in_panels
+
+    def run(*accs: Ref) -> list[jax.Array]:
+        def step(index: Index, chore: Chore = lambda: None) -> None:
             item = first_item + index
             ring.wait(item)
             for product, acc in zip(products, accs, strict=True):
-                issue(item, *product, acc)
-            if chore:
-                chore()
-            if lag:
-                plgpu.wgmma_wait(len(products))
+                product(ring.slot(item), acc)
+            chore()
+            plgpu.wgmma_wait(len(products) if lags else 0)
+            if lags:
                 pl.when(index > 0)(lambda: ring.release(item - 1))
             else:
-                plgpu.wgmma_wait(
-                    0
-                )  # Another warpgroup keeps the tensor cores busy, and the slot is free sooner.
                 ring.release(item)
 
-        run(step, None)
+        for index, chore in enumerate(chores[: plan.items]):
+            step(index, chore)
+        if len(chores) < plan.items:
+            pl.loop(len(chores), plan.items)(step)
+        for chore in chores[plan.items :]:
+            chore()
         sums = [acc[...] for acc in accs]
-        if lag:
-            ring.release(first_item + steps - 1)
+        if lags:
+            ring.release(first_item + plan.items - 1)
         return sums
 
-    def promoting_step(index: Index, totals: list[jax.Array], chore: Chore | None) -> list[jax.Array]:
-        """The float8 tensor cores keep about 14 bits of a sum, so each step's is added to a float32 total."""
+    return pl.run_scoped(run, *[plgpu.ACC((PANEL, plan.tile_m), jnp.float32)] * len(products))
+
+
+def _sum_with_promotion(
+    plan: Plan, ring: Ring, first_item: jax.Array, products: Sequence[Product], chores: Sequence[Chore]
+) -> list[jax.Array]:
+    """The float8 tensor cores keep about 14 bits of a sum, so each step's is added to a float32 total."""
+    shape = PANEL, plan.tile_m
+
+    def step(index: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
         item, totals = first_item + index, list(totals)
+
+        def partial_sum(product: Product, acc: Ref) -> jax.Array:
+            product(ring.slot(item), acc)
+            return acc[...]
+
         ring.wait(item)
         for i, product in enumerate(products):
-
-            def partial_sum(acc: Ref) -> jax.Array:
-                issue(item, *product, acc)
-                if chore and i == 0:
-                    chore()
-                return acc[...]
-
-            partial = pl.run_scoped(partial_sum, accumulator)
-            if i == len(products) - 1:
+            partial = pl.run_scoped(functools.partial(partial_sum, product), plgpu.ACC(shape, jnp.float32))
+            if product is products[-1]:
                 ring.release(item)
             totals[i] += partial
         return totals
 
-    if problem.promotes:
-        zeros = plgpu.layout_cast(jnp.zeros((PANEL, plan.tile_m), jnp.float32), plgpu.Layout.WGMMA)
-        sums = run(promoting_step, [zeros] * len(products))
-    else:
-        sums = pl.run_scoped(in_accumulators, *[accumulator] * len(products))
-    return [sums[i : i + problem.branches] for i in range(0, len(sums), problem.branches)]
+    for chore in chores:  # Unrolling steps around them would spill.
+        chore()
+    zeros = plgpu.layout_cast(jnp.zeros(shape, jnp.float32), plgpu.Layout.WGMMA)
+    return lax.fori_loop(0, plan.items, step, [zeros] * len(products))

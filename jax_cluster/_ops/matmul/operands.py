@@ -58,6 +58,7 @@ class Options:
     activation: Elementwise | None = None
     preactivation_dtype: np.dtype | None = None  # If set, the activation's arguments are results too.
     fast_accumulation: bool = False
+    sums_group: bool = False  # The group is contracted too. Only for `a.T @ b`, with the same group in both.
     config: MatmulConfig | None = None
 
 

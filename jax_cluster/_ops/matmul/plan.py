@@ -106,6 +106,7 @@ class Plan:
 
         self.row_classes = self._row_classes()
         self.steps = self._steps(self.row_classes)
+        self.items = self.steps * problem.terms  # Slots of the ring that one tile passes through.
         self.tiles_per_class = self._tiles_per_class(self.row_classes)
         # From here on a tile is the work of a whole cluster.
         self.tile_rows = self.row_classes * self.tiles_per_class
@@ -149,14 +150,18 @@ class Plan:
 
     @property
     def accumulator_registers(self) -> int:
-        return (self.panels * self.problem.branches + self.problem.promotes) * self.tile_m // 2
+        products = self.panels * self.problem.branches
+        operands = 16 * products if self.a_in_panels else 0
+        return (products + self.problem.promotes) * self.tile_m // 2 + operands
 
     @property
     def spare_registers(self) -> int:
         """Those in which a finished tile may wait while the next is multiplied."""
-        if self.workers == self.tiles or KNOBS.get("nohold"):
+        problem = self.problem
+        if self.workers == self.tiles or problem.promotes or KNOBS.get("nohold"):
             return 0
-        return self._data_registers - self.accumulator_registers - (16 if self.a_in_panels else 0)
+        addresses = 8 * (problem.row_vector + problem.column_vectors + len(problem.result_dtypes) - 1)
+        return self._data_registers - self.accumulator_registers - addresses
 
     @property
     def stage_bytes(self) -> int:
@@ -174,9 +179,7 @@ class Plan:
 
     @property
     def _wanted_stages(self) -> int:
-        return self.config.stages or max(
-            2, min(_MOST_USEFUL_STAGES, self.steps * self.problem.terms * self.waves)
-        )
+        return self.config.stages or max(2, min(_MOST_USEFUL_STAGES, self.items * self.waves))
 
     @functools.cached_property
     def stages(self) -> int:
@@ -210,6 +213,10 @@ class Plan:
         device = self.device
         if self.problem.transpose_a and self.tile_m % PANEL:
             return f"with a transposed left operand tile_m must be a multiple of {PANEL}"
+        if (
+            self.consumers == 3 and self.tile_m > 192
+        ):  # ptxas fits one wgmma into the registers given at launch.
+            return "with tile_n=192 the registers allow a tile_m of at most 192"
         if self.accumulator_registers > self._data_registers:
             return (
                 f"its accumulators need {self.accumulator_registers} registers a thread, and the limit is "

@@ -1,5 +1,6 @@
 """The definition of the products in plain JAX. It is also the fallback."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -22,15 +23,40 @@ def product(
     transpose_a: bool = False,
     transpose_b: bool = False,
     fast_accumulation: bool = False,
+    rounded: bool = False,
 ) -> jax.Array:
-    """`a @ b`, not yet rounded."""
+    """`a @ b` in the accumulator's dtype, or `rounded` to the operands', whose gradients XLA computes faster."""
     accumulator = accumulator_dtype(a.dtype)
-    # For float8, XLA reads the precision as the choice of accumulation.
-    precision = None if a.dtype not in FLOAT8_DTYPES else "default" if fast_accumulation else "highest"
-    if a.dtype != b.dtype and a.dtype in FLOAT8_DTYPES:
-        a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)  # Exact, and `jnp.matmul` refuses the mix.
     a, b = a.mT if transpose_a else a, b.mT if transpose_b else b
-    return jnp.matmul(a, b, precision=precision, preferred_element_type=accumulator)
+    matmul = functools.partial(jnp.matmul, out_sharding=_summed_sharding(a, b))
+    if accumulator == a.dtype:
+        return matmul(a, b)
+    dtype = a.dtype if rounded else accumulator
+
+    def widened(a: jax.Array, b: jax.Array) -> jax.Array:
+        """On a CPU, XLA lacks some layouts of narrow products."""
+        return matmul(a.astype(accumulator), b.astype(accumulator)).astype(dtype)
+
+    def narrow(a: jax.Array, b: jax.Array) -> jax.Array:
+        # For float8, XLA reads the precision as the choice of accumulation.
+        precision = None if a.dtype not in FLOAT8_DTYPES else "default" if fast_accumulation else "highest"
+        if a.dtype != b.dtype:
+            a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)  # Exact, and `jnp.matmul` refuses the mix.
+        return matmul(a, b, precision=precision, preferred_element_type=dtype)
+
+    return lax.platform_dependent(a, b, cpu=widened, default=narrow)
+
+
+def _summed_sharding(a: jax.Array, b: jax.Array) -> Any:
+    """Where an Explicit mesh divides K in both operands JAX wants to be told: the parts are summed everywhere."""
+    of_a, of_b = jax.typeof(a).sharding, jax.typeof(b).sharding
+    if of_a.spec[-1] is None or of_b.spec[-2] is None:
+        return None
+    a = jax.ShapeDtypeStruct(a.shape, jnp.float32, sharding=of_a.update(spec=jax.P(*of_a.spec[:-1], None)))
+    b = jax.ShapeDtypeStruct(
+        b.shape, jnp.float32, sharding=of_b.update(spec=jax.P(*of_b.spec[:-2], None, of_b.spec[-1]))
+    )
+    return jax.eval_shape(jnp.matmul, a, b).sharding
 
 
 def preactivation(total: jax.Array, scale_a: Any = None, scale_b: Any = None, bias: Any = None) -> jax.Array:
@@ -64,6 +90,8 @@ def definition(operands: Operands, options: Options) -> Results:
         totals.append(product(x.a, x.b2, *flags))
     elif x.a2 is not None:
         totals[0] += product(x.a2, x.b2, *flags)
+    if options.sums_group:
+        totals = [total.sum(1, keepdims=True) for total in totals]
     return epilogue(totals, operands, options)
 
 
@@ -81,7 +109,9 @@ def epilogue(totals: list[jax.Array], operands: Operands, options: Options) -> R
     kept = [
         z.astype(options.preactivation_dtype) for z in arguments if options.preactivation_dtype is not None
     ]
-    return Results(*(jnp.broadcast_to(y, (*operands.batch_shape, *y.shape[2:])) for y in (out, *kept)))
+    batch, group = operands.batch_shape
+    leading = batch, 1 if options.sums_group else group
+    return Results(*(jnp.broadcast_to(y, (*leading, *y.shape[2:])) for y in (out, *kept)))
 
 
 def _over_whole_batch(operands: Operands) -> Operands:

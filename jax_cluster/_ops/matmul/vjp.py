@@ -21,16 +21,14 @@ def product(operands: Operands, options: Options) -> jax.Array:
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Wanted:
-    """The shape and dtype of each operand that is being differentiated, and None for the rest."""
+    """The type of each operand that is being differentiated, and None for the rest."""
 
     types: Operands
 
 
 def _forward(primals: Operands, options: Options) -> tuple[jax.Array, Any]:
     operands = Operands(*(x and x.value for x in primals))
-    wanted = Operands(
-        *(jax.ShapeDtypeStruct(x.value.shape, x.value.dtype) if x and x.perturbed else None for x in primals)
-    )
+    wanted = Operands(*(jax.typeof(x.value) if x and x.perturbed else None for x in primals))
     if options.activation and any(wanted._replace(residual=None)):
         options = dataclasses.replace(options, preactivation_dtype=_preactivation_dtype(options))
     out, *preactivations = launch(operands, options)
@@ -119,21 +117,15 @@ def _gradient_product(
     like: Any, factors: Operands, transpose_a: bool, transpose_b: bool, *, name: str, unit: jax.Array | None
 ) -> jax.Array:
     """The gradient of an operand of type `like`. One that was broadcast still has to be summed, from float32."""
-    if transpose_a and not transpose_b:
-        factors = _with_shared_batch_contracted(factors, like.shape)
-    dtype = like.dtype if factors.batch_shape == like.shape[:2] else FLOAT32
-    options = Options(name=name, out_dtype=dtype, transpose_a=transpose_a, transpose_b=transpose_b)
+    (batch, group), a, b = like.shape[:2], factors.a, factors.b
+    options = Options(name=name, out_dtype=like.dtype, transpose_a=transpose_a, transpose_b=transpose_b)
+    if transpose_a and not transpose_b and group == 1 and a.shape[:2] == b.shape[:2]:
+        # The examples that share a weight lie along the contracted axis of its gradient.
+        by_weight = lambda x: x.reshape(batch, len(x) // max(batch, 1) * x.shape[1], *x.shape[2:])
+        factors, options = Operands(by_weight(a), by_weight(b)), dataclasses.replace(options, sums_group=True)
+    elif factors.batch_shape != (batch, group):
+        options = dataclasses.replace(options, out_dtype=FLOAT32)
     return launch(factors._replace(scale_a=unit), options).out
-
-
-def _with_shared_batch_contracted(factors: Operands, shape: tuple[int, ...]) -> Operands:
-    """A weight's gradient sums over the examples that share it, which makes them part of the contracted axis."""
-    for axis in (1, 0):
-        if shape[axis] != 1 or factors.a.shape[axis] != factors.b.shape[axis]:
-            break
-        contracted = factors.a.shape[axis] * factors.a.shape[2]
-        factors = jax.tree.map(lambda x: x.reshape(len(x) if axis else 1, 1, contracted, x.shape[3]), factors)
-    return factors
 
 
 def _backward_name(options: Options) -> str:
@@ -151,8 +143,10 @@ def _scaled(x: jax.Array, *scales: jax.Array | None) -> jax.Array:
 
 
 def _summed_to(gradient: jax.Array, like: Any) -> jax.Array:
-    axes = tuple(axis for axis, size in enumerate(like.shape) if size != gradient.shape[axis])
-    return (gradient.sum(axes, dtype=FLOAT32, keepdims=True) if axes else gradient).astype(like.dtype)
+    if axes := tuple(axis for axis, size in enumerate(like.shape) if size != gradient.shape[axis]):
+        gradient = gradient.sum(axes, dtype=FLOAT32, keepdims=True)
+    gradient = gradient.astype(like.dtype)
+    return jax.reshard(gradient, like.sharding) if like.sharding.mesh.explicit_axes else gradient
 
 
 product.defvjp(_forward, _backward, symbolic_zeros=True)

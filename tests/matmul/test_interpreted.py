@@ -1,0 +1,72 @@
+"""The real kernel on a CPU, with race detection, on a device so small that its blocks take several tiles."""
+
+import dataclasses
+
+import jax
+import pytest
+from jax._src.pallas.mosaic_gpu.interpret import jaxpr_interpret
+from jax._src.state import indexing
+
+from jax_cluster import _hardware
+from tests.matmul.cases import BF16, E4M3, E5M2, F16, F32, Case, check_gradients, config
+from tests.support.interpreter import interpreted
+
+
+@pytest.fixture(autouse=True)
+def two_multiprocessors(monkeypatch):
+    monkeypatch.setattr(_hardware, "target_device", lambda: dataclasses.replace(_hardware.H100, sm_count=2))
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture(autouse=True)
+def float32_staging_views_alias(monkeypatch):
+    """To TMA a float32 piece is [2, rows, 32], and to threads [rows, 64]. The interpreter must keep one buffer."""
+    resolve = jaxpr_interpret.resolve_ref
+
+    def resolve_halves(aval, keys, transforms):
+        key, rest = resolve(aval, keys, transforms)
+        if rest is transforms or transforms[0].dtype != F32 or transforms[0].alias_group_idx != 0:
+            return key, rest
+        (consumer, buffer, half, rows, _), shape = rest[-1].indices, rest[-1].shape
+        indices = (consumer, buffer, rows, indexing.Slice(32 * half, 32))
+        return keys[1], (indexing.NDIndexer.from_indices_shape(indices, (*shape[:2], shape[3], 64)),)
+
+    monkeypatch.setattr(jaxpr_interpret, "resolve_ref", resolve_halves)
+
+
+CASES = [
+    Case(1, 72, 136),
+    Case(150, 264, 200, config=config(80, 128, stages=2, cluster_n=2)),
+    Case(64, 136, 2152, config=config(8, 192, cluster_m=2), dtypes=(F16, F16), out=F16),
+    Case(45, 67, 77, "nt", config(48, 64), out=F32, extras="scalar bias relu"),
+    Case(136, 72, 70, "tn", config(128, 64, cluster_n=2)),
+    Case(192, 72, 72, "tt", config(128, 128)),
+    Case(100, 264, 64, config=config(72, 256), extras="rows columns bias relu residual"),
+    Case(80, 136, 128, config=config(72, 64), extras="residual32"),
+    Case(24, 72, 64, batches=((2, 1), (1, 2)), extras="rows columns"),
+    Case(20, 72, 64, batches=((3,), ()), extras="scalar residual"),
+    Case(40, 264, 272, "nt", config(40, 256), (E4M3, E5M2), BF16, extras="rows columns"),
+    Case(40, 72, 300, "nn", config(16, 64), (E4M3, E4M3), BF16, extras="scalar fast"),
+    Case(72, 264, 136, config=config(40, 128), extras="gated bias relu"),
+    Case(16, 72, 320, config=config(16, 64, split_k=3), batches=((2,), (2,)), extras="bias residual"),
+]
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_exact(case):
+    case.check(interpreted)
+
+
+GRADIENT_CASES = [
+    Case(20, 72, 40, "nn", batches=((2,), ()), extras="rows columns bias relu residual"),
+    Case(24, 40, 70, "tt", dtypes=(F16, F16), out=F32, extras="scalar"),
+    Case(16, 40, 24, "nt", batches=((2, 1), (1, 2))),
+    Case(20, 72, 24, extras="gated bias relu"),
+    Case(16, 64, 32, "nt", dtypes=(E4M3, E4M3), extras="scalar bias"),
+]
+
+
+@pytest.mark.parametrize("case", GRADIENT_CASES, ids=str)
+def test_gradients(case):
+    check_gradients(case, interpreted)
