@@ -43,26 +43,11 @@ def _integer_pow(x: jax.Array, y: int) -> jax.Array:
     return power if y > 0 else 1 / power
 
 
+_NATIVE = "add sub mul div neg abs sign max min square sqrt rsqrt exp exp2 log tanh logistic erf sin cos"
+_NATIVE += " eq ne lt le gt ge"
 # By the name of the JAX primitive. Those that Mosaic GPU lacks are written in terms of others.
 _RULES: dict[str, Callable[..., jax.Array]] = {
-    **{
-        name: getattr(lax, name)
-        for name in (
-            "add",
-            "sub",
-            "mul",
-            "div",
-            "neg",
-            "abs",
-            "sign",
-            "max",
-            "min",
-            "square",
-            "sqrt",
-            "rsqrt",
-        )
-        + ("exp", "exp2", "log", "tanh", "logistic", "erf", "sin", "cos", "eq", "ne", "lt", "le", "gt", "ge")
-    },
+    **{name: getattr(lax, name) for name in _NATIVE.split()},
     "and": lax.bitwise_and,
     "or": lax.bitwise_or,
     "not": lax.bitwise_not,
@@ -126,7 +111,8 @@ def gate(activation: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array, j
 
 @functools.cache
 def named(name: str, gated: bool) -> Elementwise:
-    function, fast_form = NAMED[name], _FAST_FORMS[name]
+    function: Any = NAMED[name]
+    fast_form = _FAST_FORMS[name]
     traced = trace(gate(fast_form), 2) if gated else trace(fast_form, 1)
     function = gate(function) if gated else function
     return dataclasses.replace(traced, function=function, tolerates_approximation=True)
@@ -165,9 +151,8 @@ def _flatten(program: Any, arguments: list[Value], steps: list[Step], arity: int
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(_constant, consts), *arguments], strict=True))
 
     def read(var: Any) -> Value:
-        return (
-            _constant(np.asarray(var.val, var.aval.dtype)) if isinstance(var, core.Literal) else values[var]
-        )
+        dtype = var.aval.dtype
+        return _constant(np.asarray(var.val, dtype)) if isinstance(var, core.Literal) else values[var]
 
     for equation in jaxpr.eqns:
         name, inputs = equation.primitive.name, [read(var) for var in equation.invars]

@@ -43,14 +43,14 @@ class Scratch(NamedTuple):
 
 def scratch_types(plan: Plan, operands: Operands) -> Scratch:
     problem, tile_k = plan.problem, plan.tile_k
-    a_shape = (tile_k, plan.tile_m) if problem.transpose_a else (plan.tile_m, tile_k)
+    a_shape: tuple[int, ...] = (tile_k, plan.tile_m) if problem.transpose_a else (plan.tile_m, tile_k)
     a_shape = (plan.tile_m // PANEL, tile_k, PANEL) if plan.a_in_panels else a_shape
     b_panels = (plan.tile_n // PANEL, problem.branches)
     a = ((plan.stages, *a_shape), operands.a.dtype)
     b = ((plan.stages, *b_panels, PANEL, tile_k), operands.b.dtype)
     # Through an untiled view TMA takes an array of any size. It has the same bytes if it is one panel wide.
     untiled = functools.partial(plgpu.SMEM, transforms=(plgpu.SwizzleTransform(SWIZZLE_BYTES),))
-    views = [
+    views: list[Any] = [
         Slots(untiled(*a) if a_shape[-1] == tile_k else tiled_smem(*a), untiled(*b)),
         Slots(tiled_smem(*a), tiled_smem(*b)),
     ]
@@ -134,8 +134,8 @@ def produce(plan: Plan, schedule: Schedule, ring: Ring, operands: Operands, slot
                     )
             else:
                 rows = pl.ds(tile.row, plan.tile_m)
-                window = (k, rows) if problem.transpose_a else (rows, tile.row_class, k)
-                copy_a(a.at[*tile.entry(a), *window], slots.a.at[slot])
+                of_a = (k, rows) if problem.transpose_a else (rows, tile.row_class, k)
+                copy_a(a.at[*tile.entry(a), *of_a], slots.a.at[slot])
 
         for term in range(problem.terms):
             pl.loop(0, plan.steps)(functools.partial(load, term))
@@ -156,7 +156,9 @@ def consume_tiles(plan: Plan, schedule: Schedule, ring: Ring, scratch: Scratch, 
 
     def one_tile(t: jax.Array, held: list[jax.Array]) -> list[jax.Array]:
         tile = schedule[t]
-        chores = [functools.partial(pl.when(t > 0), store) for store in stores(jnp.maximum(t - 1, 0), held)]
+        chores: list[Chore] = [
+            functools.partial(pl.when(t > 0), store) for store in stores(jnp.maximum(t - 1, 0), held)
+        ]
         if scratch.epilogue.inputs_arrived is not None:
             chores.append(lambda: epilogue.fetch_inputs(tile))
         scalars = epilogue.read_scalars(tile)

@@ -52,11 +52,12 @@ def _summed_sharding(a: jax.Array, b: jax.Array) -> Any:
     of_a, of_b = jax.typeof(a).sharding, jax.typeof(b).sharding
     if of_a.spec[-1] is None or of_b.spec[-2] is None:
         return None
-    a = jax.ShapeDtypeStruct(a.shape, jnp.float32, sharding=of_a.update(spec=jax.P(*of_a.spec[:-1], None)))
-    b = jax.ShapeDtypeStruct(
-        b.shape, jnp.float32, sharding=of_b.update(spec=jax.P(*of_b.spec[:-2], None, of_b.spec[-1]))
-    )
-    return jax.eval_shape(jnp.matmul, a, b).sharding
+    whole_k = jax.P(*of_a.spec[:-1], None), jax.P(*of_b.spec[:-2], None, of_b.spec[-1])
+    types = [
+        jax.ShapeDtypeStruct(x.shape, jnp.float32, sharding=of_a.update(spec=spec))
+        for x, spec in zip((a, b), whole_k, strict=True)
+    ]
+    return jax.eval_shape(jnp.matmul, *types).sharding
 
 
 def preactivation(total: jax.Array, scale_a: Any = None, scale_b: Any = None, bias: Any = None) -> jax.Array:

@@ -47,6 +47,7 @@ class Schedule:
         matrix, index = unsigned_divmod(index, per_matrix) if plan.tiles > per_matrix else (0, index)
         example, split = _divide(matrix, config.split_k)
         batch, group = _divide(example, self._batch_shape[1])
+        row: Index
         row, column = banded_position(index, plan.tile_rows, plan.tile_columns, plan.band)
         row, row_class = _divide(row, plan.row_classes)
         if config.cluster_m > 1:

@@ -50,7 +50,8 @@ def _preactivation_dtype(options: Options) -> np.dtype:
 
 
 def _backward(options: Options, saved: Any, d_out: Any) -> tuple[Operands]:
-    wanted, x, preactivations = saved[0].types, *saved[1:]
+    static, x, preactivations = saved
+    wanted = static.types
     if isinstance(d_out, SymbolicZero):
         return (Operands(None, None),)
     gradients = {"residual": d_out}

@@ -1,0 +1,218 @@
+"""Times the matrix products beside XLA: `python -m benchmarks.matmul [table ...]`."""
+
+import argparse
+import concurrent.futures
+import dataclasses
+import functools
+import importlib.util
+import multiprocessing
+import os
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Several processes share the GPU.
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_cluster
+from benchmarks import results, timer
+from jax_cluster._ops.matmul import cost
+from jax_cluster._ops.matmul.plan import Problem
+
+Shape = tuple[int, int, int]  # M, N, K
+matmul = functools.partial(jax_cluster.matmul, implementation="kernel")
+gated_matmul = functools.partial(jax_cluster.gated_matmul, implementation="kernel")
+
+LARGE = [(4096, 4096, 4096), (8192, 8192, 8192), (8192, 14336, 4096), (8192, 4096, 14336), (4096, 6144, 4096)]
+CORE = [(2048,) * 3, *LARGE, (1024, 1024, 16384), (128, 14336, 4096), (16, 4096, 14336), (4000, 5000, 3000)]
+SUSTAINED_FLOPS = 4e14  # Half a second of work, by when the power limit has pulled the clock down.
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    label: str
+    shapes: list[tuple[int, ...]]
+    contenders: dict[str, Callable[..., Any]]
+    flops: int
+    dtype: Any = jnp.bfloat16
+    calls: int = 5
+
+
+def named(shape: Shape) -> str:
+    return " × ".join(map(str, shape))
+
+
+def flops(shape: Shape, products: int = 1) -> int:
+    return 2 * products * shape[0] * shape[1] * shape[2]
+
+
+def plain(shape: Shape, prefix: str = "", layout: str = "nn") -> Row:
+    m, n, k = shape
+    transpose_a, transpose_b = (letter == "t" for letter in layout)
+    contenders = {
+        "ours": functools.partial(matmul, transpose_a=transpose_a, transpose_b=transpose_b),
+        "XLA": lambda a, b: jnp.dot(a.T if transpose_a else a, b.T if transpose_b else b),
+    }
+    shapes = [(k, m) if transpose_a else (m, k), (n, k) if transpose_b else (k, n)]
+    return Row(prefix + named(shape), shapes, contenders, flops(shape))
+
+
+def random_rows(seed: int) -> list[Row]:
+    exponents = np.random.default_rng(seed).uniform(5, 11, (30, 3)).tolist()
+    return [
+        plain((8 * round(2**m), 8 * round(2**n), 8 * round(2**k)), f"seed {seed}: ") for m, n, k in exponents
+    ]
+
+
+def transposed_rows() -> list[Row]:
+    titles = {"nt": "a @ b.T ", "tn": "a.T @ b "}
+    return [plain(shape, titles[layout], layout) for layout in titles for shape in (CORE[1], CORE[-1])]
+
+
+def float8(shape: Shape, fast: bool) -> Row:
+    """XLA's default is fast accumulation. Its float32 accumulation is shown too."""
+    m, n, k = shape
+    xla = lambda a, b, precision=None: jnp.dot(
+        a, b.T, precision=precision, preferred_element_type=jnp.bfloat16
+    )
+    contenders = {"ours": functools.partial(matmul, transpose_b=True, fast_accumulation=fast), "XLA": xla}
+    if not fast:
+        contenders["XLA, float32 accumulation"] = functools.partial(xla, precision="highest")
+    label = f"float8 {named(shape)}" + ", fast accumulation" * fast
+    return Row(label, [(m, k), (n, k)], contenders, flops(shape), jnp.float8_e4m3fn)
+
+
+def xla_swiglu(x: jax.Array, gate: jax.Array, up: jax.Array) -> jax.Array:
+    return jax.nn.silu(x @ gate) * (x @ up)
+
+
+def tokamax_swiglu(x: jax.Array, weights: jax.Array) -> jax.Array:
+    import tokamax
+    from absl import flags
+
+    flags.FLAGS(["benchmark"])
+    return tokamax.gated_linear_unit(x, weights, activation=jax.nn.silu, implementation="mosaic")
+
+
+def swiglu(shape: Shape) -> Row:
+    """tokamax wants both weights in one array, so it gets the last operand instead of the two before."""
+    m, n, k = shape
+    shapes = [(m, k), (k, n), (k, n)]
+    contenders = {"ours": lambda *x: gated_matmul(*x[:3]), "XLA": lambda *x: xla_swiglu(*x[:3])}
+    if importlib.util.find_spec("tokamax"):
+        shapes.append((k, 2, n))
+        contenders["tokamax"] = lambda *x: tokamax_swiglu(x[0], x[3])
+    return Row(f"SwiGLU {named(shape)}", shapes, contenders, flops(shape, 2))
+
+
+def gated_mlp(tokens: int, width: int, hidden: int) -> Row:
+    def step(gated: Any, product: Any, cotangent: jax.Array, *operands: jax.Array) -> Any:
+        out, pull_back = jax.vjp(lambda x, gate, up, down: product(gated(x, gate, up), down), *operands)
+        return out, pull_back(cotangent)
+
+    return Row(
+        f"Gated MLP {tokens} tokens, {width}, {hidden}, forward and backward",
+        [(tokens, width), (tokens, width), (width, hidden), (width, hidden), (hidden, width)],
+        {
+            "ours": functools.partial(step, gated_matmul, matmul),
+            "XLA": functools.partial(step, xla_swiglu, jnp.dot),
+        },
+        flops((tokens, hidden, width), 9),
+        calls=2,
+    )
+
+
+def epilogue_rows(shape: Shape) -> list[Row]:
+    m, n, k = shape
+    gelu = {
+        "ours": lambda a, b, bias: matmul(a, b, bias=bias, activation="gelu"),
+        "XLA": lambda a, b, bias: jax.nn.gelu(a @ b + bias),
+    }
+    residual = {"ours": lambda a, b, x: matmul(a, b, residual=x), "XLA": lambda a, b, x: a @ b + x}
+    return [
+        Row(f"Bias and GELU {named(shape)}", [(m, k), (k, n), (n,)], gelu, flops(shape)),
+        Row(f"Residual {named(shape)}", [(m, k), (k, n), (m, n)], residual, flops(shape)),
+    ]
+
+
+def clusters(shape: Shape, sustained: bool) -> Row:
+    """The best config that pairs blocks, and the same tiles without."""
+    m, n, k = shape
+    problem = Problem(m=m, n=n, k=k, result_dtypes=(jnp.dtype(jnp.bfloat16),))
+    paired = next(
+        c for c in cost.candidates(problem, jax_cluster.device_info()) if c.cluster_m * c.cluster_n > 1
+    )
+    contenders = {
+        "ours": matmul,
+        "ours with clusters": functools.partial(matmul, config=paired),
+        "ours without clusters": functools.partial(
+            matmul, config=dataclasses.replace(paired, cluster_m=1, cluster_n=1)
+        ),
+        "XLA": jnp.dot,
+    }
+    calls = round(SUSTAINED_FLOPS / flops(shape)) if sustained else 5
+    label = f"{named(shape)}, {'sustained' if sustained else 'in bursts'}"
+    return Row(label, [(m, k), (k, n)], contenders, flops(shape), calls=calls)
+
+
+TABLES: dict[str, tuple[str, Callable[[int], list[Row]]]] = {
+    "core": ("16-bit products", lambda _: [plain(shape) for shape in CORE]),
+    "random": ("Random shapes", random_rows),
+    "transposed": ("Transposed operands", lambda _: transposed_rows()),
+    "float8": (
+        "float8 products",
+        lambda _: [float8(shape, fast) for fast in (True, False) for shape in LARGE[:2]],
+    ),
+    "fused": (
+        "Fused products",
+        lambda _: [swiglu(LARGE[2]), gated_mlp(8192, 4096, 14336), *epilogue_rows(LARGE[0])],
+    ),
+    "bursts": ("Clusters, in bursts", lambda _: [clusters(shape, False) for shape in (*LARGE, CORE[-1])]),
+    "sustained": ("Clusters, sustained", lambda _: [clusters(shape, True) for shape in (*LARGE, CORE[-1])]),
+}
+
+
+def measure(tables: list[str], seed: int, rounds: int, share: slice) -> list[tuple[str, float]]:
+    """Compiles, then times, one process's share of the rows. Returns each row's table and speed relative to XLA."""
+    rows = [(TABLES[table][0], row) for table in tables for row in TABLES[table][1](seed)][share]
+    operand = functools.cache(timer.normal)
+    by_calls: dict[int, dict[str, Any]] = {}
+    for _, row in rows:
+        operands = [operand(index, shape, row.dtype) for index, shape in enumerate(row.shapes)]
+        for name, function in row.contenders.items():
+            compiled = jax.jit(function).lower(*operands).compile()
+            by_calls.setdefault(row.calls, {})[f"{row.label}/{name}"] = (compiled, operands)
+    times = {}
+    for calls, contenders in by_calls.items():
+        times |= timer.microseconds(contenders, rounds=rounds if calls <= 5 else 1, calls=calls)
+    ratios = []
+    for title, row in rows:
+        measured = {name: times[f"{row.label}/{name}"] for name in row.contenders}
+        results.record("matmul", title, row.label, measured, flops=row.flops)
+        ratios.append((title, measured["XLA"] / measured["ours"]))
+    return ratios
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tables", nargs="*", choices=list(TABLES), help="by default, all")
+    parser.add_argument("--seed", type=int, default=0, help="of the random shapes")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--processes", type=int, default=4, help="that compile side by side")
+    args = parser.parse_args()
+    run = functools.partial(measure, args.tables or list(TABLES), args.seed, args.rounds)
+    shares = [slice(index, None, args.processes) for index in range(args.processes)]
+    with concurrent.futures.ProcessPoolExecutor(args.processes, multiprocessing.get_context("spawn")) as pool:
+        ratios = [ratio for share in pool.map(run, shares) for ratio in share]
+    for title in dict(ratios):
+        table = [ratio for name, ratio in ratios if name == title]
+        print(
+            f"{title}: {statistics.geometric_mean(table):.3f} × XLA (geometric mean), least {min(table):.3f}"
+        )
+
+
+if __name__ == "__main__":
+    main()
