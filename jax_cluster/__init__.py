@@ -2,12 +2,18 @@
 
 from jax_cluster._dispatch import FallbackWarning
 from jax_cluster._hardware import DeviceInfo, device_info
+from jax_cluster._ops.attention.api import dot_product_attention
+from jax_cluster._ops.attention.config import AttentionConfig
+from jax_cluster._ops.attention.flax_adapter import flax_attention_fn
+from jax_cluster._ops.attention.merge import merge_attention
+from jax_cluster._ops.attention.ring import ring_attention
 from jax_cluster._ops.decode.api import decode_attention, decode_step
 from jax_cluster._ops.decode.cache import KVCache
 from jax_cluster._ops.matmul.api import dot_general, gated_matmul, matmul
 from jax_cluster._ops.matmul.config import MatmulConfig
 
 __all__ = [
+    "AttentionConfig",
     "DeviceInfo",
     "FallbackWarning",
     "KVCache",
@@ -16,6 +22,10 @@ __all__ = [
     "decode_step",
     "device_info",
     "dot_general",
+    "dot_product_attention",
+    "flax_attention_fn",
     "gated_matmul",
     "matmul",
+    "merge_attention",
+    "ring_attention",
 ]

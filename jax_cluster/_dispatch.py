@@ -14,6 +14,7 @@ from jax_cluster import _hardware
 
 Implementation = Literal["kernel", "xla"] | None
 
+XLA_ASKED_FOR = 'implementation="xla" was asked for'
 # Pallas has no stable interface yet, so each minor release is admitted once the tests pass on it.
 _OLDEST_JAX, _NEWEST_JAX = (0, 11, 2), (0, 12)
 
@@ -39,7 +40,7 @@ def use_kernel(operation: str, implementation: Implementation, obstacle: str | N
         if cause and _hardware.device_info().compute_capability:
             warn_once(f"jax_cluster{'.' + operation if cause is obstacle else ''} runs on XLA: {cause}.")
     elif implementation == "xla":
-        cause = 'implementation="xla" was asked for'
+        cause = XLA_ASKED_FOR
     elif implementation == "kernel":
         # With no GPU at all the call may yet be compiled for one, so `_guard` objects only when it is lowered.
         has_gpu = _hardware.device_info().compute_capability is not None

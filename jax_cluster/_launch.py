@@ -131,6 +131,8 @@ def _batch(
     operands = [
         x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(operands, axes, strict=True)
     ]
+    if any(axis is not None and not len(x) for x, axis in zip(operands, axes, strict=True)):
+        return [jnp.zeros((0, *x.shape), x.dtype) for x in kernel.out_avals], [0] * len(kernel.out_avals)
     run = functools.partial(call.flat, call.launch)
     results = run_mapped(
         run, call.signature, call.launch.per_example, operands, [axis is not None for axis in axes]

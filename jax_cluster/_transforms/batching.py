@@ -1,4 +1,4 @@
-"""`vmap` as one launch: the mapped axis becomes the major part of the batch."""
+"""`vmap` as one launch: the mapped axis becomes the major part of the batch, and of a pool's pages."""
 
 from collections.abc import Callable, Container, Sequence
 
@@ -8,11 +8,9 @@ from jax import lax
 
 from jax_cluster._transforms.signature import Array, Signature
 
-Run = Callable[..., Sequence[jax.Array]]
-
 
 def run_mapped(
-    run: Run,
+    run: Callable[..., Sequence[jax.Array]],
     signature: Signature,
     per_example: Container[str],
     operands: Sequence[jax.Array],
@@ -21,26 +19,32 @@ def run_mapped(
     """The results for each index of the leading axis that the `mapped` operands have."""
     count = next(len(x) for x, is_mapped in zip(operands, mapped, strict=True) if is_mapped)
     varying = [array for array, is_mapped in zip(signature.operands, mapped, strict=True) if is_mapped]
-    if count == 0 or any("batch" not in array.axes for array in (*varying, *signature.results)):
-        return _one_at_a_time(run, operands, mapped)
+    own_pools = any("page" in array.axes for array in (*varying, *signature.results))
+
+    def stays_shared(array: Array) -> bool:
+        if "page" in array.axes:
+            return not own_pools
+        renumbered = own_pools and array.is_page_table
+        return array.size("batch") == 1 and array.name not in per_example and not renumbered
 
     def fold(x: jax.Array, array: Array, is_mapped: bool) -> jax.Array:
         if not is_mapped:
-            if array.size("batch") == 1 and array.name not in per_example:
+            if stays_shared(array):
                 return x
             x = jnp.broadcast_to(x, (count, *x.shape))
-        batch = array.axes.index("batch")
-        return lax.collapse(jnp.moveaxis(x, 0, batch), batch, batch + 2)
+        if own_pools and array.is_page_table:
+            pages = signature.size("page")
+            first_page = pages * lax.broadcasted_iota(x.dtype, x.shape, 0)
+            x = jnp.where((x >= 0) & (x < pages), first_page + x, -1)
+        axis = _folded_axis(array)
+        return lax.collapse(jnp.moveaxis(x, 0, axis), axis, axis + 2)
 
     def unfold(x: jax.Array, array: Array) -> jax.Array:
-        batch = array.axes.index("batch")
-        return jnp.moveaxis(x.reshape(*array.shape[:batch], count, *array.shape[batch:]), batch, 0)
+        axis = _folded_axis(array)
+        return jnp.moveaxis(x.reshape(*array.shape[:axis], count, *array.shape[axis:]), axis, 0)
 
     return list(map(unfold, run(*map(fold, operands, signature.operands, mapped)), signature.results))
 
 
-def _one_at_a_time(run: Run, operands: Sequence[jax.Array], mapped: Sequence[bool]) -> Sequence[jax.Array]:
-    def one(slices: list[jax.Array | None]) -> Sequence[jax.Array]:
-        return run(*(whole if part is None else part for whole, part in zip(operands, slices, strict=True)))
-
-    return lax.map(one, [x if is_mapped else None for x, is_mapped in zip(operands, mapped, strict=True)])
+def _folded_axis(array: Array) -> int:
+    return array.axes.index("page" if "page" in array.axes else "batch")

@@ -11,8 +11,12 @@ class Array(NamedTuple):
 
     @property
     def is_pool(self) -> bool:
-        """A pool of pages belongs to no example, is too large to copy, and is updated rather than summed."""
-        return "page" in self.axes
+        """A cache's keys or values: too large to copy, and as a result updated rather than summed."""
+        return "slot" in self.axes
+
+    @property
+    def is_page_table(self) -> bool:
+        return "entry" in self.axes
 
     def size(self, axis: str) -> int:
         """1 where the array lacks the axis, since that means the same as broadcasting along it."""

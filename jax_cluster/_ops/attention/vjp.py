@@ -91,16 +91,16 @@ def _backward_definition(x: BackwardOperands, options: Options, wants_bias: bool
 
     p = x.primal
     inputs = _Gradients(p.query, p.key, p.value, p.bias, per_example(p.scale), per_example(p.sinks))
+    wide = jax.tree.map(lambda y: y.astype(jnp.float32), inputs)
     (output, residual), pull_back = jax.vjp(
-        lambda y: reference.attention(p._replace(**y._asdict()), options), inputs
+        lambda y: reference.attention(p._replace(**y._asdict()), options), wide
     )
     # The derivative of `merge_attention` with respect to this part of it.
     share = jnp.where(residual == -jnp.inf, 0, jnp.exp(residual - x.residual))
-    d_output = x.d_output.astype(jnp.float32)
-    d_residual = jnp.sum(d_output * (output.astype(jnp.float32) - x.output), axis=-1).transpose(0, 2, 1)
+    d_residual = jnp.sum(x.d_output * (output - x.output), axis=-1).transpose(0, 2, 1)
     d_residual += 0 if x.d_residual is None else x.d_residual
-    d_output *= share.transpose(0, 2, 1)[..., None]
-    (parts,) = pull_back((d_output.astype(output.dtype), share * d_residual))
+    (parts,) = pull_back((x.d_output * share.transpose(0, 2, 1)[..., None], share * d_residual))
+    parts = jax.tree.map(lambda part, primal: part.astype(primal.dtype), parts, inputs)
     return parts if wants_bias else parts._replace(bias=None)
 
 

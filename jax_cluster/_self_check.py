@@ -1,0 +1,133 @@
+"""A small transformer block through all three operations, beside the same block in plain JAX."""
+
+import argparse
+import dataclasses
+import functools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_cluster
+from jax_cluster import _dispatch, _timing
+
+_HEADS, _KEY_HEADS, _HEAD_DIM, _PAGE = 8, 2, 128, 16
+_LARGEST_ERROR = 2**-6  # Of the largest element: four roundings of bfloat16.
+
+
+class _Operations(NamedTuple):
+    matmul: Callable[..., jax.Array]
+    attention: Callable[..., jax.Array]
+    decode: Callable[..., jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Row:
+    name: str
+    cause: str | None
+    error: float
+    microseconds: float
+    plain_microseconds: float
+
+
+def _our_decode(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+    batch, tokens = key.shape[:2]
+    table = jnp.arange(batch * tokens // _PAGE).reshape(batch, -1)
+    cache = jax_cluster.KVCache(*(x.reshape(-1, _PAGE, *x.shape[2:]) for x in (key, value)))
+    return jax_cluster.decode_attention(query, cache, jnp.full(batch, tokens), table)
+
+
+_OURS = _Operations(
+    jax_cluster.matmul, functools.partial(jax_cluster.dot_product_attention, is_causal=True), _our_decode
+)
+_PLAIN = _Operations(
+    jnp.matmul, functools.partial(jax.nn.dot_product_attention, is_causal=True), jax.nn.dot_product_attention
+)
+
+
+def _block(ops: _Operations, x: jax.Array, weights: Sequence[jax.Array]) -> jax.Array:
+    """Attention and an MLP. The last token attends the way a generated one would, through the cache."""
+    w_query, w_key, w_value, w_out, w_up, w_down = weights
+    query, key, value = (
+        ops.matmul(x, w).reshape(*x.shape[:2], -1, _HEAD_DIM) for w in (w_query, w_key, w_value)
+    )
+    attended = ops.attention(query, key, value).at[:, -1:].set(ops.decode(query[:, -1:], key, value))
+    x = x + ops.matmul(attended.reshape(x.shape), w_out)
+    return x + ops.matmul(jax.nn.gelu(ops.matmul(x, w_up)), w_down)
+
+
+def _workloads(batch: int, tokens: int) -> dict[str, tuple[Callable[..., jax.Array], Sequence[Any]]]:
+    rng = np.random.default_rng(0)
+
+    def normal(*shape: int, deviation: float = 1) -> jax.Array:
+        return jnp.asarray((deviation * rng.standard_normal(shape, np.float32)).astype(jnp.bfloat16))
+
+    width, narrow = _HEADS * _HEAD_DIM, _KEY_HEADS * _HEAD_DIM
+    shapes = [(width, n) for n in (width, narrow, narrow, width, 4 * width)] + [(4 * width, width)]
+    x, weights = (
+        normal(batch, tokens, width),
+        [normal(*shape, deviation=shape[0] ** -0.5) for shape in shapes],
+    )
+    query, key, value = (normal(batch, tokens, n, _HEAD_DIM) for n in (_HEADS, _KEY_HEADS, _KEY_HEADS))
+    return {
+        "matmul": (lambda ops, *args: ops.matmul(*args), (x, weights[4])),
+        "attention": (lambda ops, *args: ops.attention(*args), (query, key, value)),
+        "decode": (lambda ops, *args: ops.decode(*args), (query[:, -1:], key, value)),
+        "whole block": (_block, (x, weights)),
+    }
+
+
+def _measure(name: str, workload: Callable[..., jax.Array], args: Sequence[Any], on_gpu: bool) -> _Row:
+    ours, plain = (jax.jit(functools.partial(workload, ops)) for ops in (_OURS, _PLAIN))
+    with _dispatch.recorded_decisions() as decisions:
+        got = np.asarray(ours(*args), np.float32)
+    with jax.default_matmul_precision("highest"):
+        exact = np.asarray(plain(*jax.tree.map(lambda x: x.astype(jnp.float32), args)))
+    contenders = {"ours": (ours, args), "plain": (plain, args)}
+    times = _timing.microseconds(contenders) if on_gpu else _wall_microseconds(contenders)
+    cause = next((decision.cause for decision in decisions if decision.cause), None)
+    return _Row(name, cause, np.abs(got - exact).max() / np.abs(exact).max(), times["ours"], times["plain"])
+
+
+def _wall_microseconds(contenders: _timing.Contenders) -> dict[str, float]:
+    def once(fn: Callable[..., Any], args: Sequence[Any]) -> float:
+        start = time.perf_counter()
+        jax.block_until_ready(fn(*args))
+        return (time.perf_counter() - start) * 1e6
+
+    return {
+        name: statistics.median(once(*contender) for _ in range(5)) for name, contender in contenders.items()
+    }
+
+
+def main() -> int:
+    argparse.ArgumentParser("python -m jax_cluster", description=__doc__).parse_args()
+    device = jax_cluster.device_info()
+    on_gpu = device.compute_capability is not None
+    batch, tokens = (4, 2048) if on_gpu else (2, 64)
+    print(
+        f"device: {device.name}, jax {jax.__version__}; bfloat16, {batch} x {tokens} tokens, {_HEADS} heads\n"
+    )
+    print(f"{'':12} {'error':>8} {'ours, us':>10} {'plain, us':>10}  path")
+    wrong = []
+    for name, (workload, args) in _workloads(batch, tokens).items():
+        row = _measure(name, workload, args, on_gpu)
+        path = f"XLA: {row.cause}" if row.cause else "kernel"
+        print(
+            f"{name:12} {row.error:8.1e} {row.microseconds:10.1f} {row.plain_microseconds:10.1f}  {path}",
+            flush=True,
+        )
+        if not row.error <= _LARGEST_ERROR:
+            wrong.append(name)
+    print("\nerror: the largest difference from jax.nn in float32, over the largest element")
+    print("plain: jnp.matmul and jax.nn.dot_product_attention, on XLA")
+    print(
+        f"FAILED: {', '.join(wrong)} erred by more than {_LARGEST_ERROR:.1e}"
+        if wrong
+        else "All results agree."
+    )
+    return 1 if wrong else 0
