@@ -18,13 +18,16 @@ class Turns:
     def __init__(self, warpgroup: jax.Array, count: int) -> None:
         self._warpgroup = warpgroup
         self._successor = unsigned_divmod(warpgroup + 1, count)[1]
+        self._alone = count == 1
         pl.when(warpgroup == count - 1)(self.give)
 
     def take(self) -> None:
-        ptx.named_barrier_sync(_FIRST_BARRIER + self._warpgroup, warpgroups=2)
+        if not self._alone:
+            ptx.named_barrier_sync(_FIRST_BARRIER + self._warpgroup, warpgroups=2)
 
     def give(self) -> None:
-        ptx.named_barrier_arrive(_FIRST_BARRIER + self._successor, warpgroups=2)
+        if not self._alone:
+            ptx.named_barrier_arrive(_FIRST_BARRIER + self._successor, warpgroups=2)
 
     def close(self) -> None:
         pl.when(self._warpgroup == 0)(self.take)

@@ -1,0 +1,145 @@
+"""The kernels' tiles and stages, and which calls they cannot take."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from jax_cluster._hardware import target_device
+from jax_cluster._ops.attention.operands import Operands, Options
+from jax_cluster._ops.attention.tiles import PANEL, ROWS, Staging, round_up
+
+_LARGEST_HEAD = 256
+_LONGEST = 1 << 29  # Sums of three positions must fit in an int32.
+_CHOICES = {
+    "query_tile": (64, 128, 192, 256),
+    "key_tile": (64, 128, 192),
+    "stages": (2, 3, 4, 5, 6),
+    "key_splits": (1, 2, 3, 4, 5, 6, 7, 8),
+}
+_BARRIER_BYTES = 1024
+# For each number of consumer warpgroups: the registers of the producer's threads, and of the consumers'.
+REGISTERS = {1: None, 2: (24, 240), 3: (32, 160), 4: (24, 112)}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AttentionConfig:
+    """Overrides the forward kernel's choices. None leaves a choice to the library.
+
+    Attributes:
+      query_tile: Queries that a block holds: 64 for each warpgroup, up to 256.
+      key_tile: Keys in a step: 64, 128 or 192.
+      stages: Tiles of keys, and of values, in the pipeline: 2 to 6.
+      key_splits: Blocks in a cluster that divide one query tile's keys among them: 1 to 8.
+    """
+
+    query_tile: int | None = None
+    key_tile: int | None = None
+    stages: int | None = None
+    key_splits: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            value = getattr(self, name)
+            if value is not None and (type(value) is not int or value not in choices):
+                raise ValueError(f"{name} must be None or one of {choices}; got {value!r}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Everything that shapes the forward kernel. The widths are head dimensions in whole panels."""
+
+    key_width: int
+    value_width: int
+    query_tile: int
+    key_tile: int
+    stages: int
+    query_stages: int
+    key_splits: int
+
+    @property
+    def consumers(self) -> int:
+        return self.query_tile // ROWS
+
+    @property
+    def shared_memory(self) -> int:
+        queries = self.query_stages * self.query_tile * self.key_width
+        keys_and_values = self.stages * self.key_tile * (self.key_width + self.value_width)
+        return 2 * (queries + keys_and_values) + self.consumers * Staging.BYTES + _BARRIER_BYTES
+
+    @property
+    def spare_registers(self) -> int:
+        """What the output, the scores and the previous step's weights leave of a consumer's registers."""
+        _, registers = REGISTERS[self.consumers] or (0, 255)
+        return registers - self.value_width // 2 - self.key_tile * 3 // 4
+
+    @property
+    def name(self) -> str:
+        return f"{self.query_tile}x{self.key_tile}_stages{self.stages}_splits{self.key_splits}"
+
+
+def forward_plan(operands: Operands, options: Options) -> Plan:
+    (B, T, N, H), (_, S, _, value_dim) = operands.query.shape, operands.value.shape
+    config, device = options.config or AttentionConfig(), target_device()
+    key_width, value_width = round_up(H, PANEL), round_up(value_dim, PANEL)
+
+    # Narrow heads are bound by the softmax, so a third warpgroup pays, where the options leave it the registers.
+    is_light = operands.bias is None and operands.query_segments is None
+    query_tile = config.query_tile or _query_tile(T, B * N, max(key_width, value_width) == PANEL and is_light)
+    is_heavy = (
+        operands.bias is not None and 1 not in operands.bias.shape[2:] and operands.bias.dtype.itemsize != 2
+    )
+    key_tile = config.key_tile or (64 if max(key_width, value_width) > 128 or is_heavy or S <= 64 else 128)
+    key_splits = config.key_splits or _key_splits(
+        B * N * pl.cdiv(T, query_tile), _longest_span(operands, options) // key_tile
+    )
+
+    depths = [config.stages] if config.stages else [4, 3, 2]
+    plans = [
+        Plan(key_width, value_width, query_tile, key_tile, stages, query_stages, key_splits)
+        for query_stages in (2, 1)
+        for stages in depths
+    ]
+    return next((plan for plan in plans if plan.shared_memory <= device.shared_memory_per_block), plans[-1])
+
+
+def _query_tile(queries: int, heads: int, may_take_three: bool) -> int:
+    if queries <= ROWS:
+        return ROWS
+
+    def time(tile: int, speed: float) -> float:
+        return pl.cdiv(heads * pl.cdiv(queries, tile), target_device().sm_count) * tile / speed
+
+    return 192 if may_take_three and time(192, 1.15) < time(128, 1.0) else 128
+
+
+def _longest_span(operands: Operands, options: Options) -> int:
+    T, S = operands.query.shape[1], operands.key.shape[1]
+    low, high = options.band or (-T, S)
+    return max(0, min(S, high - low + 2 * ROWS, T + high))
+
+
+def _key_splits(jobs: int, steps: int) -> int:
+    """As many as fit on the chip at once, and leave each block enough steps to pay for the merge."""
+    sm_count = target_device().sm_count
+    # A cluster must fit in one GPC, so large ones strand some SMs.
+    fitting = [size for size in range(2, 9) if jobs * size <= (sm_count if size == 2 else sm_count * 7 // 8)]
+    return max((size for size in fitting if steps >= 4 * size), default=1)
+
+
+def obstacle(operands: Operands, options: Options) -> str | None:
+    """Why the kernels cannot take this call, or None if they can."""
+    query, value = operands.query, operands.value
+    if query.dtype not in (jnp.bfloat16, jnp.float16):
+        return f"the inputs are {query.dtype}, not bfloat16 or float16"
+    for name, size in (("query", query.shape[3]), ("value", value.shape[3])):
+        if size % 8 or size > _LARGEST_HEAD:
+            return f"the head dimension of {name} is {size}, not a multiple of 8 up to {_LARGEST_HEAD}"
+    if max(query.shape[1], value.shape[1]) > _LONGEST:
+        return f"a sequence is longer than {_LONGEST} tokens"
+    plan, limit = forward_plan(operands, options), target_device().shared_memory_per_block
+    if plan.shared_memory > limit:
+        return f"{options.config} needs {plan.shared_memory} bytes of shared memory, and a block has {limit}"
+    if plan.spare_registers < 24:
+        return f"{options.config} needs more registers than a thread has; choose smaller tiles"
+    return None

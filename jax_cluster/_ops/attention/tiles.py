@@ -1,0 +1,248 @@
+"""Tiles of tokens on their way between global memory, shared memory and the tensor cores.
+
+A tile is stored as panels of 64 columns. TMA fills a panel from an array of any size, with zeros past its
+edges, so no length or head dimension needs a padded copy.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jax_cluster.primitives.ring import Ring
+from jax_cluster.primitives.scalar import Index, unsigned_divmod
+from jax_cluster.primitives.smem import SWIZZLE_BYTES, Ref, tiled_smem
+
+ROWS = 64  # Of one warpgroup's products.
+PANEL = 64  # 16-bit columns in a swizzled row.
+STRIP = 8  # An accumulator's layout repeats after this many columns.
+MATRIX = plgpu.Layout.WGMMA
+PER_ROW, PER_COLUMN = MATRIX.reduce(1), MATRIX.reduce(0)
+SUM_PANEL = (16, 256)  # The strips of a float32 panel, end to end, in the shape that TMA moves fastest.
+
+# Lane: a peer's shared memory cannot be sliced otherwise. Every store to shared memory has its own barriers.
+COMPILER_PARAMS = plgpu.CompilerParams(
+    lowering_semantics=plgpu.LoweringSemantics.Lane,
+    unsafe_no_auto_barriers=True,
+    approx_math=True,
+    reduction_scratch_bytes=0,
+)
+_SWIZZLE = plgpu.SwizzleTransform(SWIZZLE_BYTES)
+import os
+
+_PANELWISE = lambda: os.environ.get("X_PANELWISE") == "1"
+
+
+def round_up(size: int, multiple: int) -> int:
+    return pl.cdiv(size, multiple) * multiple
+
+
+def pad_to(x: jax.Array, axis: int, multiple: int, value: float = 0) -> jax.Array:
+    widths = [(0, -size % multiple if i == axis % x.ndim else 0) for i, size in enumerate(x.shape)]
+    return jnp.pad(x, widths, constant_values=value)
+
+
+def entry(ref: Ref, index: Index, count: int, axis: int = 0) -> Index:
+    """Which entry along `axis` serves element `index` of `count`. Equal runs of elements share one."""
+    size = ref.shape[axis]
+    return 0 if size == 1 else unsigned_divmod(index, count // size)[0]
+
+
+def across(per_row: jax.Array, columns: int) -> jax.Array:
+    return plgpu.layout_cast(lax.broadcast_in_dim(per_row, (ROWS, columns), [0]), MATRIX)
+
+
+def down(per_column: jax.Array) -> jax.Array:
+    return plgpu.layout_cast(lax.broadcast_in_dim(per_column, (ROWS, len(per_column)), [1]), MATRIX)
+
+
+def split_columns(x: jax.Array, width: int) -> list[jax.Array]:
+    return [x[:, start : start + width] for start in range(0, x.shape[1], width)]
+
+
+def strip_sum(x: jax.Array) -> jax.Array:
+    """The part of a row sum that needs no traffic between threads."""
+    first, *others = split_columns(x, STRIP)
+    return sum(others, first)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Tokens:
+    """A `[batch, token, head, dim]` array to be read in tiles, as if it held zeros past `lengths`.
+
+    A weight of zero does not cancel a NaN, so the one tile that straddles each length is read from a cleared
+    copy. Tiles wholly past the length are read from there too, and must be masked.
+    """
+
+    array: Any
+    lengths: Any
+    last_tiles: Any
+    batch: int = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, array: jax.Array, lengths: jax.Array | None, tile: int, batch: int) -> "Tokens":
+        if lengths is None:
+            return cls(array, None, None, batch)
+        count = len(array) if len(lengths) == 1 else batch
+        lengths = jnp.repeat(lengths, count // len(lengths))
+        rows = (lengths // tile * tile)[:, None] + jnp.arange(tile)
+        examples = jnp.arange(count)[:, None] // (count // len(array))
+        tiles = array.at[examples, rows].get(mode="clip")
+        return cls(array, lengths, jnp.where((rows < lengths[:, None])[:, :, None, None], tiles, 0), batch)
+
+
+class TileRing(Ring):
+    """A ring of tiles, each stored as `[block of rows, panel, row, column]`."""
+
+    @staticmethod
+    def scratch(
+        stages: int,
+        rows: int,
+        width: int,
+        dtype: Any,
+        *,
+        consumers: int,
+        block_rows: int | None = None,
+        extra_copies: int = 0,
+    ) -> Any:
+        """Only tiles with one panel, or with blocks of 64 rows, can be the right operand of `weigh`."""
+        block_rows = block_rows or rows
+        shape = (stages, rows // block_rows, width // PANEL, block_rows, PANEL)
+        views = plgpu.RefUnion(
+            plgpu.SMEM(shape, dtype, transforms=(_SWIZZLE,)),
+            tiled_smem(shape, dtype),
+            plgpu.SMEM(
+                (stages, rows, width), dtype, transforms=(plgpu.TilingTransform((ROWS, PANEL)), _SWIZZLE)
+            ),
+        )
+        return views, Ring.barriers(stages, consumers=consumers, copies=shape[1] * shape[2] + extra_copies)
+
+    def __init__(self, scratch: Any) -> None:
+        (self._for_tma, self._for_wgmma, self._whole), barriers = scratch
+        super().__init__(barriers)
+        _, self._blocks, self._panels, self._block_rows, _ = self._for_tma.shape
+        self.rows: int = self._blocks * self._block_rows
+
+    def fill(self, item: Index, tokens: Tokens, batch: Index, row: Index, head: Index) -> Ref:
+        """Acquires the item's slot and starts loading the tile at `row`. Returns the slot's barrier."""
+        arrived, slot = self.acquire(item), self.slot(item)
+
+        def copy(source: Ref, first_row: Index) -> None:
+            example = entry(source, batch, tokens.batch)
+            for block in range(self._blocks):
+                rows = pl.ds(jnp.int32(first_row) + block * self._block_rows, self._block_rows)
+                for panel in range(self._panels):
+                    part = source.at[example, rows, head, _panel_columns(panel)]
+                    plgpu.copy_gmem_to_smem(part, self._for_tma.at[slot, block, panel], arrived)
+
+        if tokens.lengths is None:
+            copy(tokens.array, row)
+        else:
+            is_whole = row + self.rows <= tokens.lengths[entry(tokens.lengths, batch, tokens.batch)]
+            lax.cond(is_whole, lambda: copy(tokens.array, row), lambda: copy(tokens.last_tiles, 0))
+        return arrived
+
+    def prefetch(self, tokens: Tokens, batch: Index, row: Index, head: Index) -> None:
+        """Pulls a tile into L2 while its slot is still in use."""
+        example = entry(tokens.array, batch, tokens.batch)
+        for block in range(self._blocks):
+            rows = pl.ds(row + block * self._block_rows, self._block_rows)
+            for panel in range(self._panels):
+                plgpu.async_prefetch(tokens.array.at[example, rows, head, _panel_columns(panel)])
+
+    def pass_by(self, item: Index) -> None:
+        """Completes an item without data, for consumers that look one item ahead."""
+        arrived = self.acquire(item)
+        for _ in range(self._blocks * self._panels):
+            plgpu.barrier_arrive(arrived)
+
+    def panels(self, slot: Index, block: Index = 0) -> list[Ref]:
+        return [self.panel(slot, panel, block) for panel in range(self._panels)]
+
+    def panel(self, slot: Index, panel: Index, block: Index = 0) -> Ref:
+        return self._for_wgmma.at[slot, block, panel]
+
+    def weigh(self, accumulator: Ref, weights: jax.Array, slot: Index) -> int:
+        """Starts `accumulator += weights @ tile`, as one wgmma group."""
+        if _PANELWISE():
+            for block in range(self._blocks):
+                for p in range(self._panels):
+                    plgpu.wgmma(
+                        accumulator.at[:, p * 64 : p * 64 + 64],
+                        weights[:, block * self._block_rows : (block + 1) * self._block_rows],
+                        self.panel(slot, p, block),
+                    )
+            return self._blocks * self._panels
+        plgpu.wgmma(accumulator, weights, self._whole.at[slot])
+        return 1
+
+
+def _panel_columns(panel: Index) -> Any:
+    return pl.ds(jnp.asarray(panel * PANEL), PANEL)  # Pallas refuses static slices that overhang the array.
+
+
+def dot_rows(accumulator: Ref, left: Sequence[Any], right: Sequence[Ref]) -> int:
+    """Starts `accumulator += left @ right.T`, and returns the number of wgmma groups that it took."""
+    for left_panel, right_panel in zip(left, right, strict=True):
+        plgpu.wgmma(accumulator, left_panel, right_panel.transpose((1, 0)))
+    return len(right)
+
+
+class Staging:
+    """One warpgroup's way out to global memory: two 16-bit panels, or one float32 panel in strips."""
+
+    BYTES = 2 * ROWS * PANEL * 2
+
+    @staticmethod
+    def scratch(warpgroups: int, dtype: Any, panels: int = 2) -> Any:
+        """With one panel, only `store` works."""
+        shape = (warpgroups, panels, ROWS, PANEL)
+        return plgpu.RefUnion(
+            plgpu.SMEM(shape, dtype, transforms=(_SWIZZLE,)),
+            tiled_smem(shape, dtype),
+            plgpu.SMEM((warpgroups, 4 * panels, ROWS, STRIP), jnp.float32),
+            plgpu.SMEM((warpgroups, 8 * panels, SUM_PANEL[1]), jnp.float32),
+        )
+
+    def __init__(self, scratch: Any, warpgroup: Index) -> None:
+        self._for_tma, self._for_stores, self._strips, self._sum_panel = scratch
+        self._warpgroup = warpgroup
+
+    def store(self, value: jax.Array, tokens: Ref, batch: Index, row: Index, head: Index) -> None:
+        """Starts writing 64 tokens from `row` on. What overhangs the array is dropped."""
+        panels = split_columns(value.astype(tokens.dtype), PANEL)[: pl.cdiv(tokens.shape[-1], PANEL)]
+        room = self._for_tma.shape[1]
+        for first in range(0, len(panels), room):
+            pair = list(enumerate(panels[first : first + room]))
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            for i, panel in pair:
+                self._for_stores[self._warpgroup, i] = panel
+            plgpu.commit_smem()
+            for i, _ in pair:
+                destination = tokens.at[batch, pl.ds(row, ROWS), head, _panel_columns(first + i)]
+                plgpu.copy_smem_to_gmem(self._for_tma.at[self._warpgroup, i], destination)
+
+    def write_strips(self, panel: jax.Array) -> None:
+        """Strips need no swizzle to be free of bank conflicts, and take one address register."""
+        for i, strip in enumerate(split_columns(panel, STRIP)):
+            self._strips[self._warpgroup, i] = strip
+
+    def read_strips(self, peer: dict[str, Index] | None = None) -> jax.Array:
+        """What `write_strips` left in this block, or in a peer of its cluster."""
+        strips = self._strips if peer is None else plgpu.cluster_ref(self._strips, peer)
+        refs = [strips.at[self._warpgroup, i] for i in range(PANEL // STRIP)]
+        return jnp.concatenate([plgpu.load(ref, layout=MATRIX, optimized=False) for ref in refs], axis=1)
+
+    def send_sum(self, panel: jax.Array, destination: Ref, *, add: bool, predicate: Any = None) -> None:
+        """Starts writing, or adding, a float32 panel to a `SUM_PANEL` in global memory."""
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        self.write_strips(panel)
+        plgpu.commit_smem()
+        source = self._sum_panel.at[self._warpgroup]
+        plgpu.copy_smem_to_gmem(source, destination, predicate, reduction_op="add" if add else None)
