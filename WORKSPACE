@@ -1,0 +1,3 @@
+load("//bazel:environment.bzl", "python_environment")
+
+python_environment(name = "environment")
