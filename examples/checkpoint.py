@@ -127,7 +127,7 @@ class Tokenizer:
     def __init__(self, folder: pathlib.Path) -> None:
         tokenizer = tokenizers.Tokenizer.from_file(str(_existing(folder / "tokenizer.json")))
         # Version 1 of the library encodes only after compiling; earlier ones have no such step.
-        self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+        self._tokenizer: Any = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
         self._settings = _optional_json(folder / "tokenizer_config.json")
         if (path := folder / "chat_template.jinja").exists():
             self._settings["chat_template"] = path.read_text(encoding="utf-8")

@@ -121,11 +121,10 @@ class Plain:
         v: Array,
         cache: ContiguousCache,
         lengths: Array,
-        page_table: None,
+        page_table: Array | None,
         layer: Array | None,
     ) -> ContiguousCache:
-        index = (..., slice(k.shape[1]), slice(None), slice(None))
-        index = index if layer is None else (layer, *index)
+        index = (... if layer is None else layer, *jnp.s_[:, : k.shape[1], :, :])
         return ContiguousCache(cache.k.at[index].set(k), cache.v.at[index].set(v))
 
     def decode(
@@ -135,15 +134,16 @@ class Plain:
         v: Array,
         cache: ContiguousCache,
         lengths: Array,
-        page_table: None,
+        page_table: Array | None,
         layer: Array | None,
         rope: Rope,
-        query_lengths: None,
+        query_lengths: Array | None,
     ) -> tuple[Array, ContiguousCache]:
+        if q.shape[1] != 1 or page_table is not None or query_lengths is not None:
+            raise ValueError("Plain decodes one token of each sequence, with no page table")
         slots = lengths[:, None] - 1
         angles = rope[0][slots], rope[1][slots]
-        index = (jnp.arange(len(q))[:, None], slots)
-        index = index if layer is None else (layer, *index)
+        index = (... if layer is None else layer, *jnp.s_[jnp.arange(len(q))[:, None], slots, :, :])
         cache = ContiguousCache(cache.k.at[index].set(rotate(k, angles)), cache.v.at[index].set(v))
         keys, values = cache if layer is None else (cache.k[layer], cache.v[layer])
         output = jax.nn.dot_product_attention(
@@ -163,4 +163,9 @@ def rotate(x: Array, rope: Rope) -> Array:
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
 
 
-BY_NAME = {"auto": Cluster(), "kernel": Cluster("kernel"), "xla": Cluster("xla"), "jax.nn": Plain()}
+BY_NAME: dict[str, Cluster | Plain] = {
+    "auto": Cluster(),
+    "kernel": Cluster("kernel"),
+    "xla": Cluster("xla"),
+    "jax.nn": Plain(),
+}

@@ -42,6 +42,7 @@ class Server:
         tokens = padded(prompts, lengths.max())
         config, dtype = self.model.config, self.weights["embedding"].dtype
         head_shape = config.kv_heads, config.head_dim
+        cache: llama.Cache
         if page_table is None:
             shape = (config.layers, len(prompts), lengths.max() + self.max_tokens, *head_shape)
             cache = operations.ContiguousCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
@@ -92,7 +93,9 @@ def greedy(server: Server, prompts: Prompts) -> Steps:
     answers: list[list[int]] = [[] for _ in prompts]
     while True:
         tokens = np.asarray(logits.argmax(axis=-1)).reshape(-1, 1)
-        gained = [[] if server.is_finished(a) else t for a, t in zip(answers, tokens.tolist(), strict=True)]
+        gained = [
+            [] if server.is_finished(a) else [int(t)] for a, t in zip(answers, tokens.flat, strict=True)
+        ]
         answers = [answer + new for answer, new in zip(answers, gained, strict=True)]
         yield gained
         if all(map(server.is_finished, answers)):
