@@ -1,5 +1,6 @@
 """Matmul, flash attention and paged decode for JAX on Hopper GPUs."""
 
+from jax_cluster import primitives
 from jax_cluster._dispatch import FallbackWarning
 from jax_cluster._hardware import DeviceInfo, device_info
 from jax_cluster._ops.attention.api import dot_product_attention
@@ -11,6 +12,7 @@ from jax_cluster._ops.decode.api import decode_attention, decode_step
 from jax_cluster._ops.decode.cache import KVCache
 from jax_cluster._ops.matmul.api import dot_general, gated_matmul, matmul
 from jax_cluster._ops.matmul.config import MatmulConfig
+from jax_cluster._tuning.search import autotune
 
 __all__ = [
     "AttentionConfig",
@@ -18,6 +20,7 @@ __all__ = [
     "FallbackWarning",
     "KVCache",
     "MatmulConfig",
+    "autotune",
     "decode_attention",
     "decode_step",
     "device_info",
@@ -27,5 +30,6 @@ __all__ = [
     "gated_matmul",
     "matmul",
     "merge_attention",
+    "primitives",
     "ring_attention",
 ]

@@ -15,6 +15,7 @@ from jax_cluster import _jax_internals
 from jax_cluster._transforms import sharding
 from jax_cluster._transforms.batching import run_mapped
 from jax_cluster._transforms.signature import Array, Signature
+from jax_cluster._tuning.tunable import Tunable, observer
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -33,9 +34,15 @@ class Launch:
     per_example: tuple[str, ...] = ()  # Operands that `vmap` must repeat, because results take their shape.
     # Takes `(operands, options, psum)` where each device holds a part of the "contracted" axis.
     across_devices: Callable[[Any, Any, Callable[[Any], Any]], Any] | None = None
+    tunable: Tunable | None = None
 
     def __call__(self, operands: Any, options: Hashable) -> Any:
         return _launch(self, options, operands)
+
+    def _tuned_kernel(self, operands: Any, options: Any) -> Any:
+        if self.tunable is None or options.config is not None:
+            return self.kernel(operands, options)
+        return self.tunable.with_winner(self.kernel, operands, options)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -69,7 +76,7 @@ def _launch(launch: Launch, options: Hashable, operands: Any) -> Any:
     meshes = (jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in leaves))
     mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
     explicit = _jax_internals.explicit_axes(mesh)
-    function = launch.definition if explicit else launch.kernel  # The former only for its shapes.
+    function = launch.definition if explicit else launch._tuned_kernel  # The former only for its shapes.
     with jax.enable_x64(False):  # Mosaic's index arithmetic is 32-bit.
         traced, results = jax.make_jaxpr(lambda x: function(x, options), return_shape=True)(shapes)
     signature = Signature(
@@ -120,9 +127,15 @@ def _lower(ctx: Any, *operands: Any, call: _Call, kernel: Any, on_gpu: bool, par
         function = core.jaxpr_as_fun(kernel)
     else:
         function = functools.partial(call.flat, call.launch.definition)
+
+    def observed(*leaves: jax.Array) -> Sequence[jax.Array]:
+        if (observe := observer.get()) and call.launch.tunable:
+            observe(call.launch, call.options, call.operand_tree.unflatten(leaves))
+        return function(*leaves)
+
     ctx.avals_in = kernel.in_avals  # Without their mesh, as the kernel was traced.
     with jax.enable_x64(False):
-        return mlir.lower_fun(function)(ctx, *operands)
+        return mlir.lower_fun(observed)(ctx, *operands)
 
 
 def _batch(

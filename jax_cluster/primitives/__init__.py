@@ -1,1 +1,30 @@
-"""Barriers, copies, clusters and pipelines for Pallas Mosaic GPU kernels."""
+"""Barriers, copies, clusters and pipelines for Pallas Mosaic GPU kernels. Our own kernels are built from them.
+
+The names below are the public ones; which module holds each may change.
+"""
+
+from jax_cluster.primitives.cluster import cluster_sum, cluster_sync, resident_clusters
+from jax_cluster.primitives.ptx import named_barrier_arrive, named_barrier_sync
+from jax_cluster.primitives.ring import Ring
+from jax_cluster.primitives.scalar import opaque_zero, unsigned_divmod
+from jax_cluster.primitives.schedule import banded_position, tiles_of_worker
+from jax_cluster.primitives.smem import panel_width, panels, store_through, tiled_smem
+from jax_cluster.primitives.turns import Turns
+
+__all__ = [
+    "Ring",
+    "Turns",
+    "banded_position",
+    "cluster_sum",
+    "cluster_sync",
+    "named_barrier_arrive",
+    "named_barrier_sync",
+    "opaque_zero",
+    "panel_width",
+    "panels",
+    "resident_clusters",
+    "store_through",
+    "tiled_smem",
+    "tiles_of_worker",
+    "unsigned_divmod",
+]

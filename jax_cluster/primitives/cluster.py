@@ -1,19 +1,25 @@
 """Cooperation between the blocks of a cluster."""
 
+import jax
+from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_cluster._hardware import DeviceInfo
 from jax_cluster.primitives.smem import Ref
 
-# A cluster must fit in one processing cluster (GPC). These differ in size from chip to chip, so larger clusters
-# strand a few SMs in each. Pairs never do, because SMs come in twos.
-_USABLE_BY_LARGE_CLUSTERS = 0.91
+_SMS_PER_GPC = 16
 
 
 def resident_clusters(device: DeviceInfo, size: int) -> int:
-    """How many clusters of `size` blocks, one to an SM, can be counted on to run at once."""
-    usable = device.sm_count if size <= 2 else int(device.sm_count * _USABLE_BY_LARGE_CLUSTERS)
-    return max(1, usable // size)
+    """How many clusters of `size` blocks, one to an SM, can be counted on to run at once.
+
+    A cluster must fit in one group of SMs (GPC). SMs come in twos, so pairs strand none. Larger clusters do:
+    the groups differ from chip to chip, and one may have only half its SMs.
+    """
+    if size <= 2:
+        return max(1, device.sm_count // size)
+    whole_groups = device.sm_count // _SMS_PER_GPC - 1
+    return max(1, whole_groups * (_SMS_PER_GPC // size) + _SMS_PER_GPC // 2 // size)
 
 
 def cluster_sync(barrier: Ref) -> None:
@@ -24,3 +30,17 @@ def cluster_sync(barrier: Ref) -> None:
     plgpu.commit_smem()  # Syncs the warpgroup first: only a few of its threads arrive on the barrier.
     plgpu.barrier_arrive(barrier)
     plgpu.barrier_wait(barrier)
+
+
+def cluster_sum(value: jax.Array, buffer: Ref, barrier: Ref, axis: str) -> jax.Array:
+    """The sum of `value` over the blocks along a cluster axis: the same bits in each, added in rank order.
+
+    One warpgroup of each block calls it, with a `buffer` of the value's shape in shared memory and a
+    `ClusterBarrier` along `axis`. Both are free again on return, and the block may exit.
+    """
+    buffer[...] = value
+    cluster_sync(barrier)
+    parts = [plgpu.cluster_ref(buffer, {axis: rank})[...] for rank in range(lax.axis_size(axis))]
+    total = sum(parts[1:], parts[0])
+    cluster_sync(barrier)
+    return total

@@ -28,7 +28,8 @@ def decode(query, k, v, lengths):
 def kernels(compiled):
     """Each kernel's name, which holds its config, and the shapes that it writes."""
     calls = (re.search(r"= (.*?) custom-call\(.*?(jax_cluster_\w+)", line) for line in kernel_calls(compiled))
-    return sorted((call[2], re.findall(r"\w+\[[\d,]*\]", call[1])) for call in calls)
+    name = lambda call: re.sub(r"_\d+$", "", call[2])  # XLA numbers the instructions that it partitions.
+    return sorted((name(call), re.findall(r"\w+\[[\d,]*\]", call[1])) for call in calls)
 
 
 SHARDED = {

@@ -9,7 +9,8 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
 from jax_cluster._launch import Launch
-from jax_cluster._ops.attention import backward, forward, reference
+from jax_cluster._ops.attention import backward, forward, reference, tuning
+from jax_cluster._ops.attention.config import obstacle
 from jax_cluster._ops.attention.operands import Operands, Options
 from jax_cluster._transforms.sharding import sharded_like
 
@@ -81,6 +82,14 @@ def _backward_rule(options: Options, saved: Any, cotangents: tuple[Any, Any]) ->
 attention.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)
 
 
+def _forward_kernel(operands: Operands, options: Options) -> _Results:
+    if cause := obstacle(
+        operands, options
+    ):  # A remembered config has not been through the interface's checks.
+        raise ValueError(cause)
+    return _Results(*forward.forward(operands, options))
+
+
 def _backward_kernel(x: BackwardOperands, options: Options, wants_bias: bool) -> _Gradients:
     return _Gradients(*backward.backward(*x, options, wants_bias))
 
@@ -121,11 +130,12 @@ _AXES = Operands(
 _RESULT_AXES = _Results(output="batch query head value_dim", residual="batch head query")
 
 _FORWARD = Launch(
-    kernel=lambda operands, options: _Results(*forward.forward(operands, options)),
+    kernel=_forward_kernel,
     definition=lambda operands, options: _Results(*reference.attention(operands, options)),
     operand_axes=_AXES,
     result_axes=_RESULT_AXES,
     per_example=("query",),
+    tunable=tuning.TUNABLE,
 )
 _BACKWARD, _BACKWARD_WITH_BIAS = (
     Launch(

@@ -12,19 +12,20 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax_cluster import _hardware
 from jax_cluster._launch import Launch
 from jax_cluster._ops.matmul import cost, kernel, reference
+from jax_cluster._ops.matmul.config import MatmulConfig
 from jax_cluster._ops.matmul.operands import FLOAT32, Operands, Options, Results, dimensions
 from jax_cluster._ops.matmul.plan import Plan, Problem
-from jax_cluster._ops.matmul.tiles import PAIR, PART, WARPGROUP, WORKER
+from jax_cluster._ops.matmul.tiles import ALONG_M, ALONG_N, PART, WARPGROUP, WORKER
+from jax_cluster._tuning.tunable import Tunable
 
 _TMA_STRIDE_BYTES = 16
 _CACHE_LINE_BYTES = 128
+_TUNED_CONFIGS = 12
 _OUTPUT_AXES = "batch group row column"
 
 
 def matmul_kernel(operands: Operands, options: Options) -> Results:
-    if options.sums_group:
-        a, b = (x.reshape(len(x), 1, x.shape[1] * x.shape[2], x.shape[3]) for x in operands[:2])
-        operands = operands._replace(a=a, b=b)
+    operands = _with_summed_group_as_depth(operands, options)
     m, n, k = dimensions(operands, options)
     shape = (*operands.batch_shape, m, n)
     if 0 in (*shape, k):
@@ -48,6 +49,23 @@ def plan_for(problem: Problem, options: Options) -> Plan:
     if plan.obstacle:
         raise ValueError(f"config={plan.config} does not fit: {plan.obstacle}")
     return plan
+
+
+def _tuning_candidates(operands: Operands, options: Options) -> tuple[MatmulConfig, ...]:
+    """The cost model's runners-up."""
+    if not all(x.size for x in jax.tree.leaves(operands)):
+        return ()
+    folded = jax.eval_shape(
+        lambda x: _with_batch_as_rows(_with_summed_group_as_depth(x, options), options), operands
+    )
+    return cost.candidates(Problem.of(folded, options), _hardware.target_device())[1:_TUNED_CONFIGS]
+
+
+def _with_summed_group_as_depth(operands: Operands, options: Options) -> Operands:
+    if not options.sums_group:
+        return operands
+    a, b = (x.reshape(len(x), 1, x.shape[1] * x.shape[2], x.shape[3]) for x in operands[:2])
+    return operands._replace(a=a, b=b)
 
 
 def _add_splits(partial_sums: jax.Array, splits: int) -> jax.Array:
@@ -112,7 +130,11 @@ def _run(plan: Plan, operands: Operands, options: Options) -> list[jax.Array]:
         jax.ShapeDtypeStruct((*matrices, *by_class, _aligned(problem.n, dtype.itemsize)), dtype)
         for dtype in problem.result_dtypes
     ]
-    cluster = {axis: size for axis, size in ((PART, config.cluster_k), (PAIR, plan.pair)) if size > 1}
+    cluster = {
+        axis: size
+        for axis, size in ((PART, config.cluster_k), (ALONG_M, config.cluster_m), (ALONG_N, config.cluster_n))
+        if size > 1 or (axis == ALONG_M and kernel.KNOBS.get("pair1"))
+    }
     approximates = bool(options.activation and options.activation.tolerates_approximation)
 
     def body(operands: Operands, *refs: Any) -> None:
@@ -161,4 +183,5 @@ launch = Launch(
     operand_axes=_operand_axes,
     result_axes=Results(_OUTPUT_AXES, _OUTPUT_AXES, _OUTPUT_AXES),
     across_devices=_across_devices,
+    tunable=Tunable("matmul", MatmulConfig, _tuning_candidates),
 )

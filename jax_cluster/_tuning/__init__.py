@@ -1,0 +1,1 @@
+"""Autotuning: finding the fastest config of a launch, and remembering it."""

@@ -1,0 +1,214 @@
+"""`autotune` and its cache file. On a CPU the launches end in their definitions, and the clock is scripted."""
+
+import json
+import pathlib
+import subprocess
+import sys
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_cluster
+from jax_cluster import _dispatch, _hardware, _timing
+from jax_cluster._ops.matmul import call as matmul_call
+from jax_cluster._tuning import search, store
+
+VERSION_1 = pathlib.Path(__file__).with_name("autotune_version_1.json")
+A, B = np.ones((128, 256), jnp.bfloat16), np.ones((256, 128), jnp.bfloat16)
+Q = np.ones((1, 256, 2, 64), jnp.bfloat16)
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    file = tmp_path / "folder" / "autotune.json"
+    monkeypatch.setenv(store.LOCATION_VARIABLE, str(file))
+    monkeypatch.setattr(store, "_unsaved", {})
+    monkeypatch.setattr(store, "_complaints", set())
+    jax.clear_caches()
+    yield file
+    jax.clear_caches()
+
+
+@pytest.fixture
+def on_cpu(monkeypatch):
+    monkeypatch.setattr(_dispatch, "_machine_obstacle", lambda: None)
+    monkeypatch.setattr(_hardware, "target_device", lambda: _hardware.H100)
+    monkeypatch.setattr(matmul_call, "_TUNED_CONFIGS", 2)
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.fixture
+def clock(on_cpu, monkeypatch):
+    """The default takes 100 us. A candidate takes the next of these times, or the last."""
+    times = [50.0]
+
+    def microseconds(contenders, rounds):
+        time = times.pop(0) if len(times) > 1 else times[0]
+        return {name: 100.0 if name == "default" else time for name in contenders}
+
+    monkeypatch.setattr(_timing, "microseconds", microseconds)
+    return times
+
+
+def traced(fn, *args, **options):
+    """The kernels that a call would run, as text."""
+    jax.clear_caches()
+    return str(jax.make_jaxpr(lambda *args: fn(*args, **options))(*args))
+
+
+def write(file, content):
+    file.parent.mkdir(exist_ok=True)
+    file.write_bytes(content)
+
+
+def test_a_winner_is_remembered_and_used(clock, cache):
+    default = traced(jax_cluster.matmul, A, B)
+    (tuned,) = jax_cluster.autotune(
+        lambda a, b: jax_cluster.matmul(a, b) + jax_cluster.matmul(2 * a, b), A, B
+    )
+    assert (tuned.microseconds, tuned.default_microseconds) == (50, 100)
+    assert jax_cluster.MatmulConfig(**json.loads(cache.read_text())["winners"][tuned.call]) == tuned.config
+    assert (
+        traced(jax_cluster.matmul, A, B) == traced(jax_cluster.matmul, A, B, config=tuned.config) != default
+    )
+    cache.unlink()
+    assert traced(jax_cluster.matmul, A, B) == default
+
+
+@pytest.mark.parametrize("times", [[99.0], [50.0, 101.0]], ids=["within_noise", "a_fluke"])
+def test_the_default_stays_unless_it_is_clearly_beaten(clock, times):
+    jax_cluster.autotune(jax_cluster.matmul, A, B)
+    clock[:] = times
+    (tuned,) = jax_cluster.autotune(jax_cluster.matmul, A, B)
+    assert tuned.config is None and store.winner(tuned.call) is None
+
+
+def test_a_candidate_with_another_result_is_dropped(clock, monkeypatch):
+    ones = jnp.ones(4)
+    assert search._agree([ones], [ones + 2**-8]) and not search._agree([ones], [ones.at[2].set(1.1)])
+    assert not search._agree([ones.at[0].set(jnp.nan)], [ones])
+    monkeypatch.setattr(search, "_agree", lambda *_: False)
+    with pytest.warns(UserWarning, match="drops MatmulConfig"):
+        assert jax_cluster.autotune(jax_cluster.matmul, A, B)[0].config is None
+
+
+def test_calls_are_found_under_transforms_with_their_real_lengths(on_cpu):
+    def loss(q, lengths):
+        attend = lambda q, n: jax_cluster.dot_product_attention(q, q, q, key_value_seq_lengths=n)
+        output = jax.lax.scan(lambda q, _: (jax.vmap(attend)(q, lengths), None), q, length=2)[0]
+        fixed = jax_cluster.matmul(A, B, config=jax_cluster.MatmulConfig())
+        return output.astype(jnp.float32).sum() + fixed.sum()
+
+    ((call, observed),) = search._observe(
+        jax.value_and_grad(loss), (np.stack([Q] * 3), np.int32([5, 70, 9]))
+    ).items()
+    assert "query=bfloat16[3, 256, 2, 64]" in call
+    operands = search._sample(observed)
+    assert operands.key_lengths.tolist() == [5, 70, 9]
+    assert len(observed.launch.tunable.candidates(operands, observed.options)) > 2
+
+
+def test_without_a_kernel_there_is_nothing_to_tune(cache):
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert jax_cluster.autotune(jax_cluster.matmul, A, B) == []
+    assert not cache.parent.exists()
+
+
+def test_misuse():
+    with pytest.raises(TypeError, match="outside jit"):
+        jax.jit(lambda a: jax_cluster.autotune(jax_cluster.matmul, a, B))(A)
+    mesh = jax.make_mesh((2,), ("x",), devices=jax.devices("cpu")[:2])
+    with pytest.raises(ValueError, match="one shard"):
+        jax_cluster.autotune(jax_cluster.matmul, jax.device_put(A, jax.NamedSharding(mesh, jax.P("x"))), B)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_version_1_file_opens_whole(on_cpu, cache, encoding):
+    write(cache, VERSION_1.read_text().encode(encoding))
+    product, attention = jax_cluster.matmul, jax_cluster.dot_product_attention
+    for fn, args, options, config in [
+        (product, (A, B), {"activation": "gelu"}, jax_cluster.MatmulConfig(tile_m=24, tile_n=64, stages=3)),
+        (attention, (Q, Q, Q), {"is_causal": True}, jax_cluster.AttentionConfig(key_tile=64, stages=5)),
+    ]:
+        assert traced(fn, *args, **options) == traced(fn, *args, **options, config=config)
+        store.remember("another call", None)
+    assert json.loads(cache.read_text())["winners"] == json.loads(VERSION_1.read_text())["winners"] | {
+        "another call": None
+    }
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"",
+        b'{"version": 1, "win',
+        b"\xff\x00\x81",
+        b"[]",
+        b'{"version": 2, "winners": {}}',
+        b'{"version": 1}',
+    ],
+)
+def test_a_damaged_or_unknown_file_is_left_alone(cache, content):
+    write(cache, content)
+    with pytest.warns(UserWarning, match="ignores its autotune cache"):
+        assert store.winner("call") is None
+    with pytest.warns(UserWarning, match="not saved"):
+        store.remember("call", {"stages": 3})
+    with warnings.catch_warnings(action="error"):
+        assert (store.winner("call"), store.winner("other")) == ({"stages": 3}, None)
+    assert cache.read_bytes() == content
+
+
+@pytest.mark.parametrize(
+    "fields", [{"tile_m": 7}, {"colour": 1}, {"tile_m": 256, "tile_n": 256, "stages": 32}]
+)
+def test_a_config_that_does_not_fit_gives_the_default(on_cpu, cache, fields):
+    default = traced(jax_cluster.matmul, A, B, activation="gelu")
+    stored = json.loads(VERSION_1.read_text())
+    write(cache, json.dumps(stored | {"winners": dict.fromkeys(stored["winners"], fields)}).encode())
+    with pytest.warns(UserWarning, match="ignores the autotuned config"):
+        assert traced(jax_cluster.matmul, A, B, activation="gelu") == default
+
+
+def test_the_variable_moves_or_disables_the_file(monkeypatch, tmp_path):
+    monkeypatch.setenv(store.LOCATION_VARIABLE, str(tmp_path))
+    assert store.path() == tmp_path / "autotune.json"
+    monkeypatch.setenv(store.LOCATION_VARIABLE, "off")
+    store.remember("call", {"stages": 3})
+    assert store.winner("call") == {"stages": 3} and not list(tmp_path.iterdir())
+    monkeypatch.delenv(store.LOCATION_VARIABLE)
+    assert store.path().parts[-2:] == ("jax_cluster", "autotune.json")
+
+
+def test_processes_lose_none_of_each_others_winners(cache):
+    code = "import runpy, sys; s = runpy.run_path(sys.argv[1]); [s['remember'](f'{sys.argv[2]} {i}', None) for i in range(25)]"
+    writers = [
+        subprocess.Popen([sys.executable, "-W", "error", "-c", code, store.__file__, name]) for name in "abcd"
+    ]
+    assert [writer.wait() for writer in writers] == [0] * 4
+    assert len(json.loads(cache.read_text())["winners"]) == 100
+
+
+@pytest.mark.gpu
+def test_on_the_gpu(cache, monkeypatch):
+    monkeypatch.setattr(matmul_call, "_TUNED_CONFIGS", 4)
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-1, 2, shape).astype(jnp.bfloat16) for shape in [(60, 200), (200, 128)])
+
+    def layer(a, b):
+        q = jax_cluster.matmul(a, b, implementation="kernel")[:, None]
+        return q, jax_cluster.dot_product_attention(
+            q, q.repeat(2, 0), jnp.ones_like(q).repeat(2, 0), implementation="kernel"
+        )
+
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        outcomes = jax_cluster.autotune(layer, a, b)
+    assert json.loads(cache.read_text())["winners"].keys() == {tuned.call for tuned in outcomes}
+    assert len(outcomes) == 2
+    q, attended = jax.jit(layer)(a, b)
+    np.testing.assert_array_equal(np.float32(q[:, 0]), np.float32(a) @ np.float32(b))
+    np.testing.assert_allclose(np.float32(attended), 1, atol=2**-7)
