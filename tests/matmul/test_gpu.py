@@ -31,6 +31,9 @@ CASES = [
     # Tiles, clusters and ragged edges.
     Case(1, 1536, 576),
     Case(1, 1, 1),
+    Case(3000, 2504, 1000, config=config(128, 128, cluster_m=2, cluster_n=2)),
+    Case(1000, 2504, 328, config=config(96, 64, cluster_n=4)),
+    Case(360, 2504, 328, config=config(40, 256, cluster_m=4)),
     Case(3000, 2504, 328, config=config(256, 128, cluster_n=2)),
     Case(2048, 2504, 2152, config=config(128, 256, cluster_m=2), dtypes=(F16, F16), out=F16),
     Case(2000, 3000, 200, config=config(160, 192, stages=2)),

@@ -6,8 +6,8 @@ _ALLOWED = {
     "tile_m": (range(8, 257, 8), "a multiple of 8 up to 256"),
     "tile_n": ((64, 128, 192, 256), "64, 128, 192 or 256"),
     "stages": (range(2, 33), "None or from 2 to 32"),
-    "cluster_m": ((1, 2), "1 or 2"),
-    "cluster_n": ((1, 2), "1 or 2"),
+    "cluster_m": ((1, 2, 4), "1, 2 or 4"),
+    "cluster_n": ((1, 2, 4), "1, 2 or 4"),
     "cluster_k": (range(1, 9), "from 1 to 8"),
     "split_k": (range(1, 1025), "from 1 to 1024"),
 }
@@ -44,9 +44,8 @@ class MatmulConfig:
                 raise TypeError(f"MatmulConfig.{name} must be an int, {description}; got {value!r}")
             if value not in allowed:
                 raise ValueError(f"MatmulConfig.{name} must be {description}; got {value}")
-        if self.cluster_m == self.cluster_n == 2:
-            raise ValueError("MatmulConfig pairs blocks one way: set cluster_m or cluster_n to 2, not both")
-        if self.cluster_n == 2 and self.tile_m % 16:
+        if self.tile_m % (8 * self.cluster_n):
             raise ValueError(
-                f"with cluster_n=2, MatmulConfig.tile_m must be a multiple of 16; got {self.tile_m}"
+                f"with cluster_n={self.cluster_n}, MatmulConfig.tile_m must be a multiple of "
+                f"{8 * self.cluster_n}; got {self.tile_m}"
             )

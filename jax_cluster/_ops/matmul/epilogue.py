@@ -61,7 +61,7 @@ def _vector(operands: Operands, name: str) -> Any:
 def epilogue_scratch(plan: Plan, operands: Operands) -> EpilogueScratch:
     staging = {
         dtype.name: Staging.scratch(dtype, plan.consumers, buffers, plan.piece_rows)
-        for dtype, buffers in plan.staging_buffers(plan.piece_rows).items()
+        for dtype, buffers in plan.staging_buffers.items()
     }
     lengths = dict.fromkeys(_COLUMN_VECTORS, PANEL * plan.panels) | {
         "scale_a": pl.cdiv(plan.stored_rows, 64) * 64

@@ -18,7 +18,7 @@ from jax_cluster._ops.matmul.elementwise import Elementwise
 from jax_cluster._ops.matmul.epilogue import Epilogue, EpilogueScratch, Sums, epilogue_scratch
 from jax_cluster._ops.matmul.operands import Operands
 from jax_cluster._ops.matmul.plan import KNOBS, PANEL, PRODUCER_REGISTERS, Plan
-from jax_cluster._ops.matmul.tiles import PAIR, PART, WARPGROUP, Schedule
+from jax_cluster._ops.matmul.tiles import ALONG_M, ALONG_N, PART, WARPGROUP, Schedule
 from jax_cluster.primitives.cluster import cluster_sync
 from jax_cluster.primitives.ring import Ring
 from jax_cluster.primitives.scalar import Index
@@ -27,6 +27,37 @@ from jax_cluster.primitives.smem import SWIZZLE_BYTES, Ref, tiled_smem
 Chore = Callable[[], None]
 Product = Callable[[Index, Ref], None]  # Of a slot, into an accumulator.
 _STRIP = 8  # Rows of a partial sum whose loads from a peer coalesce.
+
+
+from jax_cluster.primitives.turns import Turns
+
+
+class BarrierTurns:
+    def __init__(self, barriers, warpgroup, count):
+        self.mine, self.next = barriers.at[warpgroup], barriers.at[lax.rem(warpgroup + 1, count)]
+        pl.when(warpgroup == count - 1)(self.give)
+
+    def take(self):
+        plgpu.barrier_wait(self.mine)
+
+    def give(self):
+        plgpu.barrier_arrive(self.next)
+
+    def close(self):
+        pass
+
+
+class PrimedRing(Ring):
+    def open(self):
+        pass
+
+    def acquire(self, item):
+        slot = self.slot(item)
+        pl.when(item >= self.stages)(lambda: plgpu.barrier_wait(self._empty.at[slot]))
+        return self._full.at[slot]
+
+    def drain_after(self, items):
+        pl.loop(items, items + self.stages)(lambda i: (self.acquire(i), None)[1])
 
 
 class Slots(NamedTuple):
@@ -39,6 +70,7 @@ class Scratch(NamedTuple):
     ring: Any
     epilogue: EpilogueScratch
     parts_met: Any
+    skew: Any
 
 
 def scratch_types(plan: Plan, operands: Operands) -> Scratch:
@@ -62,12 +94,28 @@ def scratch_types(plan: Plan, operands: Operands) -> Scratch:
             plgpu.Barrier(num_arrivals=plan.consumers),
         )
     copies = b_panels[0] * b_panels[1] + (plan.tile_m // PANEL if plan.a_in_panels else 1)
-    ring = Ring.barriers(plan.stages, consumers=plan.consumers, copies=copies, cluster_axis=_ring_axis(plan))
-    return Scratch(plgpu.RefUnion(*views), ring, epilogue_scratch(plan, operands), parts_met)
+    ring = Ring.barriers(plan.stages, consumers=plan.consumers, copies=copies)
+    if axes := _ring_axes(plan):
+        ring = (
+            ring[0],
+            plgpu.ClusterBarrier(collective_axes=axes, num_arrivals=plan.consumers, num_barriers=plan.stages),
+        )
+    return Scratch(
+        plgpu.RefUnion(*views),
+        ring,
+        epilogue_scratch(plan, operands),
+        parts_met,
+        plgpu.Barrier()
+        if KNOBS.get("skew")
+        else plgpu.Barrier(num_barriers=plan.consumers)
+        if KNOBS.get("turns") == 2
+        else None,
+    )
 
 
-def _ring_axis(plan: Plan) -> str | None:
-    return PAIR if plan.pair > 1 else None
+def _ring_axes(plan: Plan) -> tuple[str, ...]:
+    sizes = {ALONG_M: plan.config.cluster_m + KNOBS.get("pair1", 0), ALONG_N: plan.config.cluster_n}
+    return tuple(axis for axis, size in sizes.items() if size > 1)
 
 
 def kernel(
@@ -79,7 +127,8 @@ def kernel(
     scratch: Scratch,
 ) -> None:
     warpgroup = lax.axis_index(WARPGROUP)
-    schedule, ring = Schedule(plan, batch_shape), Ring(scratch.ring, _ring_axis(plan))
+    schedule, ring = Schedule(plan, batch_shape), (Ring if KNOBS.get("open") else PrimedRing)(scratch.ring)
+    ring.skew = scratch.skew
     for_tma, *_ = scratch.slots
 
     @pl.when(warpgroup == plan.consumers)
@@ -97,7 +146,13 @@ def kernel(
             plgpu.set_max_registers(plan.consumer_registers, action="increase")
         epilogue = Epilogue(plan, activation, operands, results, scratch.epilogue, warpgroup)
         consume = consume_split_tile if plan.config.cluster_k > 1 else consume_tiles
+        if KNOBS.get("skew"):
+            pl.when(warpgroup == plan.consumers - 1)(lambda: plgpu.barrier_wait(scratch.skew))
+        ring.turns = Turns(warpgroup, plan.consumers if KNOBS.get("turns") == 1 else 1)
+        if KNOBS.get("turns") == 2:
+            ring.turns = BarrierTurns(scratch.skew, warpgroup, plan.consumers)
         consume(plan, schedule, ring, scratch, epilogue)
+        ring.turns.close()
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 
@@ -118,8 +173,8 @@ def produce(plan: Plan, schedule: Schedule, ring: Ring, operands: Operands, slot
                 step = jnp.where(t & 1 == 1, plan.steps - 1 - step, step)  # Start on what L2 has just seen.
             (a, bs), k = terms[term], pl.ds(first_k + step * plan.tile_k, plan.tile_k)
             copy = functools.partial(plgpu.copy_gmem_to_smem, barrier=ring.acquire(item))
-            copy_a = functools.partial(copy, collective_axes=PAIR if config.cluster_n > 1 else None)
-            copy_b = functools.partial(copy, collective_axes=PAIR if config.cluster_m > 1 else None)
+            copy_a = functools.partial(copy, collective_axes=ALONG_N if config.cluster_n > 1 else None)
+            copy_b = functools.partial(copy, collective_axes=ALONG_M if config.cluster_m > 1 else None)
             slot = ring.slot(item)
             for panel in range(plan.tile_n // PANEL):
                 columns = pl.ds(tile.column + panel * PANEL, PANEL)
@@ -141,7 +196,7 @@ def produce(plan: Plan, schedule: Schedule, ring: Ring, operands: Operands, slot
             pl.loop(0, plan.steps)(functools.partial(load, term))
 
     if plan.pair > 1:
-        ring.drain()
+        ring.drain() if KNOBS.get("open") else ring.drain_after(schedule.count * plan.items)
 
 
 def consume_tiles(plan: Plan, schedule: Schedule, ring: Ring, scratch: Scratch, epilogue: Epilogue) -> None:
@@ -229,8 +284,7 @@ def _issue(plan: Plan, slots: Slots, panel: int, branch: int, slot: Index, acc: 
     """Starts adding one slot's product for one panel of `b` to `acc`."""
     b = slots.b.at[slot, lax.axis_index(WARPGROUP) * plan.panels + panel, branch]
     b = b if plan.problem.transpose_b else b.transpose((1, 0))
-    if plan.a_in_panels:  # Narrow wgmmas are bound by shared memory, unless one operand is in registers.
-        b = b if KNOBS.get("ss") else plgpu.load(b, layout=plgpu.Layout.WGMMA)
+    if plan.a_in_panels:
         for rows in range(plan.tile_m // PANEL):
             plgpu.wgmma(acc.at[:, pl.ds(rows * PANEL, PANEL)], b, slots.a.at[slot, rows])
     else:
@@ -243,7 +297,8 @@ def _sum_in_accumulators(
 ) -> list[jax.Array]:
     """One chore runs under the wgmmas of each of the first steps."""
     # With a second consumer to keep the tensor cores busy, waiting for each step frees its slot sooner.
-    lags = KNOBS.get("lag", plan.consumers == 1) and not plan.a_in_panels
+    lags = KNOBS.get("lag", True)
+    wgmmas = len(products) * (plan.tile_m // PANEL if plan.a_in_panels else 1)
 
     def run(*accs: Ref) -> list[jax.Array]:
         def step(index: Index, chore: Chore = lambda: None) -> None:
@@ -251,8 +306,12 @@ def _sum_in_accumulators(
             ring.wait(item)
             for product, acc in zip(products, accs, strict=True):
                 product(ring.slot(item), acc)
+            if skew := KNOBS.get("skew"):
+                plgpu.barrier_arrive(
+                    ring.skew, predicate=(item == skew - 1) & (lax.axis_index(WARPGROUP) == 0)
+                )
             chore()
-            plgpu.wgmma_wait(len(products) if lags else 0)
+            plgpu.wgmma_wait(wgmmas if lags else 0)
             if lags:
                 pl.when(index > 0)(lambda: ring.release(item - 1))
             else:
@@ -282,7 +341,9 @@ def _sum_with_promotion(
         item, totals = first_item + index, list(totals)
 
         def partial_sum(product: Product, acc: Ref) -> jax.Array:
+            ring.turns.take()
             product(ring.slot(item), acc)
+            ring.turns.give()
             return acc[...]
 
         ring.wait(item)
@@ -290,7 +351,7 @@ def _sum_with_promotion(
             partial = pl.run_scoped(functools.partial(partial_sum, product), plgpu.ACC(shape, jnp.float32))
             if product is products[-1]:
                 ring.release(item)
-            totals[i] += partial
+            totals[i] = lax.optimization_barrier(totals[i] + partial)
         return totals
 
     for chore in chores:  # Unrolling steps around them would spill.

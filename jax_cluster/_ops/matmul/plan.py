@@ -74,6 +74,17 @@ class Problem:
     def flops(self) -> int:
         return 2 * self.batch * self.m * self.n * self.k * self.terms * self.branches
 
+    @property
+    def row_classes(self) -> int:
+        """Into how many interleaved classes the rows of `a` can be dealt, so that each is aligned alike.
+
+        A row that straddles two cache lines costs TMA two requests, and with a ragged K most do. But rows that
+        are this far apart are off by the same amount, so a tile takes rows of one class and starts K that early.
+        """
+        classes = SWIZZLE_BYTES // math.gcd(self.k * self.itemsize, SWIZZLE_BYTES)
+        padded = self.k * self.itemsize % 16
+        return 1 if padded or self.transpose_a or self.row_vector or self.m % classes else classes
+
     def without_epilogue(self) -> "Problem":
         """The first of two kernels, which leaves float32 sums."""
         return dataclasses.replace(
@@ -100,9 +111,7 @@ class Plan:
         self.cluster_size = self.pair * config.cluster_k
         self.consumer_registers, self._data_registers = _REGISTERS[self.consumers]
         # A transposed `a` can be one wide operand only if TMA can tile it, which it cannot with ragged edges.
-        self.a_in_panels = problem.transpose_a and bool(
-            problem.m % PANEL or problem.k % 8 or KNOBS.get("panels")
-        )
+        self.a_in_panels = problem.transpose_a and bool(problem.m % PANEL or problem.k % 8)
 
         self.row_classes = self._row_classes()
         self.steps = self._steps(self.row_classes)
@@ -123,21 +132,14 @@ class Plan:
         self.stored_rows = 8 * cdiv(self.tile_m // 8, config.cluster_k)  # Of a tile, by each block.
 
     def _row_classes(self) -> int:
-        """Into how many interleaved classes the rows of `a` are dealt.
-
-        A row that straddles two 128-byte lines costs TMA two requests, and with a ragged K most do. But rows that
-        are this far apart are off by the same amount, so a tile takes rows of one class and starts K that early.
-        """
-        problem = self.problem
-        classes = self.tile_k // math.gcd(problem.k, self.tile_k)
-        possible = not (problem.transpose_a or problem.row_vector or problem.m % classes) and classes <= 8
-        if (
-            not possible
-            or classes * self._tiles_per_class(classes) > self._tiles_per_class(1)
-            or KNOBS.get("norealign")
-        ):
-            return 1
-        return classes if self._steps(classes) <= 1.03 * self._steps(1) else 1
+        """The problem's classes, if they cost no further tile and hardly any further step."""
+        classes = self.problem.row_classes
+        same_tiles = classes * self._tiles_per_class(classes) == self._tiles_per_class(1)
+        return (
+            classes
+            if same_tiles and self._steps(classes) <= KNOBS.get("realign", 1.03) * self._steps(1)
+            else 1
+        )
 
     def _steps(self, classes: int) -> int:
         earliest_start = self.tile_k - self.tile_k // classes
@@ -150,9 +152,7 @@ class Plan:
 
     @property
     def accumulator_registers(self) -> int:
-        products = self.panels * self.problem.branches
-        operands = 16 * products if self.a_in_panels else 0
-        return (products + self.problem.promotes) * self.tile_m // 2 + operands
+        return (self.panels * self.problem.branches + self.problem.promotes) * self.tile_m // 2
 
     @property
     def spare_registers(self) -> int:
@@ -168,54 +168,59 @@ class Plan:
         return (self.tile_m + self.tile_n * self.problem.branches) * SWIZZLE_BYTES
 
     @functools.cached_property
-    def piece_rows(self) -> int:
-        """Rows that are stored together: 64, unless half as many leave room for another stage."""
-        large, small = min(64, self.stored_rows), min(32, self.stored_rows)
-        return (
-            large
-            if self._stages_that_fit(large) >= min(self._stages_that_fit(small), self._wanted_stages)
-            else small
-        )
+    def stages(self) -> int:
+        """As many as are useful and fit beside the least staging."""
+        room = self.device.shared_memory_per_block - self._epilogue_bytes(*self._stagings[-1])
+        useful = min(_MOST_USEFUL_STAGES, self.items * self.waves)
+        return self.config.stages or max(2, min(useful, room // self.stage_bytes))
 
     @property
-    def _wanted_stages(self) -> int:
-        return self.config.stages or max(2, min(_MOST_USEFUL_STAGES, self.items * self.waves))
+    def _stagings(self) -> list[tuple[int, int]]:
+        """The choices of (rows stored together, buffers for them), from the best to the smallest."""
+        rows = self.stored_rows
+        return [(min(64, rows), 4), (min(64, rows), 2), (min(32, rows), 2)][KNOBS.get("staging", 0) :]
 
     @functools.cached_property
-    def stages(self) -> int:
-        return self.config.stages or max(2, min(self._wanted_stages, self._stages_that_fit(self.piece_rows)))
+    def _staging(self) -> tuple[int, int]:
+        room = self.device.shared_memory_per_block - self._ring_bytes
+        return next((s for s in self._stagings if self._epilogue_bytes(*s) <= room), self._stagings[-1])
 
-    def staging_buffers(self, piece_rows: int) -> dict[np.dtype, int]:
-        """How many pieces of each dtype a consumer can have in shared memory. A residual comes in whole."""
-        pieces = self.panels * cdiv(self.stored_rows, piece_rows)
-        counts = {
-            dtype: min(2, pieces * len(self.problem.result_dtypes)) for dtype in self.problem.result_dtypes
-        }
-        if self.problem.residual_dtype is not None:
+    @property
+    def piece_rows(self) -> int:
+        return self._staging[0]
+
+    @property
+    def staging_buffers(self) -> dict[np.dtype, int]:
+        """How many pieces of each dtype a consumer can have in shared memory."""
+        return self._buffers(*self._staging)
+
+    def _buffers(self, piece_rows: int, most: int) -> dict[np.dtype, int]:
+        pieces, dtypes = self.panels * cdiv(self.stored_rows, piece_rows), self.problem.result_dtypes
+        counts = {dtype: min(most, pieces * dtypes.count(dtype)) for dtype in dtypes}
+        if self.problem.residual_dtype is not None:  # It comes in whole, and the output leaves in its place.
             counts[self.problem.residual_dtype] = pieces
         return counts
 
-    def _epilogue_bytes(self, piece_rows: int) -> int:
-        staging = sum(dtype.itemsize * count for dtype, count in self.staging_buffers(piece_rows).items())
+    def _epilogue_bytes(self, piece_rows: int, most: int) -> int:
+        staging = sum(dtype.itemsize * count for dtype, count in self._buffers(piece_rows, most).items())
         vectors = self.problem.column_vectors + self.consumers * self.problem.row_vector
         return self.consumers * staging * piece_rows * PANEL + vectors * _ALIGNMENT + _BARRIER_BYTES
 
-    def _stages_that_fit(self, piece_rows: int) -> int:
-        return (self.device.shared_memory_per_block - self._epilogue_bytes(piece_rows)) // self.stage_bytes
+    @property
+    def _ring_bytes(self) -> int:
+        sums = self.tile_m * self.tile_n * self.problem.branches * 4 if self.config.cluster_k > 1 else 0
+        return max(self.stages * self.stage_bytes, sums)
 
     @property
     def shared_memory_bytes(self) -> int:
-        sums = self.tile_m * self.tile_n * self.problem.branches * 4 if self.config.cluster_k > 1 else 0
-        return max(self.stages * self.stage_bytes, sums) + self._epilogue_bytes(self.piece_rows)
+        return self._ring_bytes + self._epilogue_bytes(*self._staging)
 
     @property
     def obstacle(self) -> str | None:
         device = self.device
         if self.problem.transpose_a and self.tile_m % PANEL:
             return f"with a transposed left operand tile_m must be a multiple of {PANEL}"
-        if (
-            self.consumers == 3 and self.tile_m > 192
-        ):  # ptxas fits one wgmma into the registers given at launch.
+        if self.consumers == 3 and self.tile_m > 192:  # One wgmma must fit the registers given at launch.
             return "with tile_n=192 the registers allow a tile_m of at most 192"
         if self.accumulator_registers > self._data_registers:
             return (

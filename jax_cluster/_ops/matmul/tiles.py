@@ -11,7 +11,7 @@ from jax_cluster.primitives.schedule import banded_position, tiles_of_worker
 from jax_cluster.primitives.smem import Ref
 
 # The kernel's axes.
-WORKER, PAIR, PART, WARPGROUP = "worker", "pair", "part", "warpgroup"
+WORKER, ALONG_M, ALONG_N, PART, WARPGROUP = "worker", "along_m", "along_n", "part", "warpgroup"
 
 
 class Tile(NamedTuple):
@@ -37,7 +37,6 @@ class Schedule:
     def __init__(self, plan: Plan, batch_shape: tuple[int, int]) -> None:
         self._plan, self._batch_shape = plan, batch_shape
         self._worker: jax.Array = lax.axis_index(WORKER)
-        self._rank: Index = lax.axis_index(PAIR) if plan.pair > 1 else 0
         self.part: Index = lax.axis_index(PART) if plan.config.cluster_k > 1 else 0
         self.count = tiles_of_worker(self._worker, plan.workers, plan.tiles)
 
@@ -51,9 +50,9 @@ class Schedule:
         row, column = banded_position(index, plan.tile_rows, plan.tile_columns, plan.band)
         row, row_class = _divide(row, plan.row_classes)
         if config.cluster_m > 1:
-            row = 2 * row + self._rank
+            row = row * config.cluster_m + lax.axis_index(ALONG_M)
         if config.cluster_n > 1:
-            column = 2 * column + self._rank
+            column = column * config.cluster_n + lax.axis_index(ALONG_N)
         return Tile(
             self._batch_shape, batch, group, split, row * plan.tile_m, row_class, column * plan.tile_n
         )
