@@ -40,8 +40,8 @@ __device__ void Rotate(float (&x)[4], const Params& p, const AppendParams& a, co
   for (int i = 0; i < 4; ++i) {
     const Rotation rotation(a, min(dim + i, last));
     partners[i] = head[rotation.partner];
-    cos[i] = static_cast<const Table*>(a.cos.data)[sequence * a.cos.stride + row + rotation.pair];
-    sin[i] = static_cast<const Table*>(a.sin.data)[sequence * a.sin.stride + row + rotation.pair];
+    cos[i] = static_cast<const Table*>(a.cos.data)[int64_t{sequence} * a.cos.stride + row + rotation.pair];
+    sin[i] = static_cast<const Table*>(a.sin.data)[int64_t{sequence} * a.sin.stride + row + rotation.pair];
   }
   const auto widen = [&](Table entry) {
     if constexpr (sizeof(Table) == 4) {
@@ -80,9 +80,9 @@ __device__ inline void StoreInPool(const Params& p, void* pool, int64_t index, f
 // A thread takes four dims of one head of new token blockIdx.x.
 __device__ inline void Append(const Params& p, const AppendParams& a) {
   const Shape& shape = p.shape;
-  const uint32_t quads = shape.head_dim / 4, item = blockIdx.y * kAppendThreads + threadIdx.x;
+  const int element = 4 * (blockIdx.y * kAppendThreads + threadIdx.x);
   const int index = blockIdx.x / shape.new_tokens, token = blockIdx.x % shape.new_tokens;
-  const int any_head = item / quads, dim = item % quads * 4;
+  const int any_head = element / shape.head_dim, dim = element % shape.head_dim;
   if (any_head >= AppendedHeads(shape, a)) return;
   const bool is_key = any_head < shape.kv_heads, is_query = any_head >= 2 * shape.kv_heads;
   const int head = any_head - (is_key ? 0 : is_query ? 2 : 1) * shape.kv_heads;
@@ -103,7 +103,8 @@ __device__ inline void Append(const Params& p, const AppendParams& a) {
   float x[4] = {Widen(bits.x, shape.query), Widen(bits.y, shape.query), Widen(bits.z, shape.query),
                 Widen(bits.w, shape.query)};
   if ((is_key || is_query) && dim < 2 * a.rotary_pairs) {
-    const int position = p.draft_mask.data ? sequence.PositionInTree(DraftRow(p, sequence, token)) : slot;
+    const int position =
+        p.draft_mask.data ? sequence.first_new + Sequence::Depth(DraftRow(p, sequence, token)) : slot;
     if (a.cos.dtype == Dtype::kFloat32) {
       Rotate<float>(x, p, a, source, dim, index, position);
     } else {

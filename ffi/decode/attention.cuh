@@ -29,7 +29,7 @@ class WarpAttention {
     for (int n = 0; n < kGroups; ++n) {
       const int row = first_row + 8 * n + g();
       if (row >= sequence.new_tokens * p.shape.heads_per_kv) continue;
-      const uint16_t* query = p.query + QueryIndex(p.shape, sequence.index, head, row) * kDim;
+      const uint16_t* query = p.query + int64_t{QueryIndex(p.shape, sequence.index, head, row)} * kDim;
       const auto pair = [&](int dim) { return *reinterpret_cast<const uint32_t*>(query + dim); };
 #pragma unroll
       for (int j = 0; j < kSteps; ++j) {

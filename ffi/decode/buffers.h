@@ -1,4 +1,4 @@
-// Checked access to the buffers of an FFI call. A failed check throws std::invalid_argument.
+// The buffers of a decode call. A failed check throws std::invalid_argument.
 #pragma once
 
 #include <algorithm>
@@ -9,43 +9,21 @@
 #include <string>
 #include <string_view>
 
+#include "common/call.h"
 #include "decode/params.h"
-#include "xla/ffi/api/ffi.h"
 
 namespace jax_cluster::decode {
 
-namespace ffi = xla::ffi;
-
-inline void Require(bool condition, const char* problem) {
-  if (!condition) throw std::invalid_argument(problem);
-}
-
-class Buffer {
+class Buffer : public CheckedBuffer {
  public:
-  // Stand for sizes in Expect.
-  static constexpr int64_t kAny = -1;
-  static constexpr int64_t OneOr(int64_t size) { return -1 - size; }
-
-  Buffer(std::string_view name, ffi::AnyBuffer buffer) : name_(name), buffer_(buffer) {}
+  using CheckedBuffer::CheckedBuffer;
 
   const Buffer& Expect(std::initializer_list<ffi::DataType> types,
                        std::initializer_list<int64_t> shape) const {
-    if (std::find(types.begin(), types.end(), type()) == types.end()) Fail("has the wrong dtype");
-    const auto sizes = buffer_.dimensions();
-    if (sizes.size() != shape.size()) Fail("must have " + std::to_string(shape.size()) + " axes");
-    for (size_t axis = 0; axis < sizes.size(); ++axis) {
-      const int64_t size = sizes[axis], wanted = shape.begin()[axis];
-      const bool fits =
-          wanted == kAny || size == wanted || (wanted < 0 && (size == 1 || OneOr(size) == wanted));
-      if (!fits || size < 1 || size > INT32_MAX) {
-        Fail("has the wrong size, " + std::to_string(size) + ", on axis " + std::to_string(axis));
-      }
-    }
+    ExpectType(types);
+    ExpectShape(shape);
     return *this;
   }
-
-  ffi::DataType type() const { return buffer_.element_type(); }
-  int size(int axis) const { return buffer_.dimensions()[axis]; }
 
   Dtype dtype() const {
     switch (type()) {
@@ -64,13 +42,6 @@ class Buffer {
     }
   }
 
-  // For buffers that the kernels access 16 bytes at a time.
-  template <class T = void>
-  T* Aligned() const {
-    if (reinterpret_cast<uintptr_t>(buffer_.untyped_data()) % 16) Fail("must be aligned to 16 bytes");
-    return static_cast<T*>(buffer_.untyped_data());
-  }
-
   template <class T>
   PerSequence<T> Batched() const {
     return {static_cast<const T*>(buffer_.untyped_data()), BatchStride()};
@@ -78,13 +49,11 @@ class Buffer {
   Floats BatchedFloats() const { return {buffer_.untyped_data(), BatchStride(), dtype()}; }
 
  private:
-  int64_t BatchStride() const { return size(0) == 1 ? 0 : buffer_.element_count() / size(0); }
-  [[noreturn]] void Fail(const std::string& problem) const {
-    throw std::invalid_argument(std::string(name_) + " " + problem);
+  int BatchStride() const {
+    const int64_t stride = buffer_.element_count() / size(0);
+    if (stride > INT32_MAX) Fail("has 2^31 or more elements for each sequence");
+    return size(0) == 1 ? 0 : stride;
   }
-
-  std::string_view name_;
-  ffi::AnyBuffer buffer_;
 };
 
 // The call's operands, by the space-separated names that come with them.

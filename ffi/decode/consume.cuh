@@ -2,6 +2,7 @@
 #pragma once
 
 #include "decode/attention.cuh"
+#include "decode/exchange.cuh"
 #include "decode/merge.cuh"
 #include "decode/plan.h"
 #include "decode/ring.cuh"
@@ -16,13 +17,16 @@ struct Consumer {
   __device__ Consumer(const Tiling& tiling, int index) : warp(index) {
     team = warp * kWarpTokens >> tiling.tile_shift;
     member = warp & (tiling.token_warps - 1);
-    head = uint32_t(team) / tiling.row_warps;
+    head = team / tiling.row_warps;
     first_row = (team - head * tiling.row_warps) * tiling.warp_rows;
     first_token = member * kWarpTokens;
   }
 
   __device__ void SyncTeam(const Tiling& tiling) const { SyncNamed(1 + team, 32 * tiling.token_warps); }
 };
+
+// Hides where `x` came from, or the compiler would work it out again for every tile.
+__device__ inline uint32_t Kept(uint32_t x) { return __shfl_sync(kAllLanes, x, threadIdx.x % 32); }
 
 // Sets the logits that are not seen to -inf, and returns the mask for WarpAttention::AddValues.
 // Bits 0 and 1 of `valid_halves` say whether the first and last 8 tokens came from a page.
@@ -31,12 +35,17 @@ __device__ uint2 Hide(float (&logits)[kGroups][4], const Params& p, const Sequen
                       const uint64_t* draft_rows, int first_row, int first_slot, uint32_t valid_halves) {
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   uint32_t seen = 0;  // Bit 4n + i is for logits[n][i].
-#pragma unroll 1
-  for (int i = 0; i < 2 * kGroups; ++i) {
-    const int token = uint32_t(first_row + 8 * (i / 2) + 2 * t + i % 2) / p.shape.heads_per_kv;
-    const uint32_t both = sequence.Sees(token, first_slot + g, draft_rows) |
-                          sequence.Sees(token, first_slot + g + 8, draft_rows) << 2;
-    seen |= both << (4 * (i / 2) + i % 2);
+  const auto find_seen = [&](auto sees) {
+#pragma unroll
+    for (int i = 0; i < 4 * kGroups; ++i) {
+      const int token = (first_row + 8 * (i / 4) + 2 * t + i % 2) / p.shape.heads_per_kv;
+      seen |= sees(token, first_slot + g + (i & 2) * 4) << i;
+    }
+  };
+  if (p.draft_mask.data) {
+    find_seen([&](int token, int slot) { return sequence.SeesInTree(token, slot, draft_rows); });
+  } else {
+    find_seen([&](int token, int slot) { return sequence.Sees(token, slot); });
   }
   constexpr uint32_t kFirstHalf = 0x33, kSecondHalf = 0xcc;
   seen &= (valid_halves & 1 ? kFirstHalf : 0) | (valid_halves & 2 ? kSecondHalf : 0);
@@ -53,12 +62,12 @@ __device__ uint2 Hide(float (&logits)[kGroups][4], const Params& p, const Sequen
 
 // Combines the rows that a team's warps left in `results` into the output, or into a partial result.
 template <int kDim, int kRows>
-__device__ void FinishSegment(const Params& p, const Consumer& me, const Segment& segment,
-                              const float* results) {
+__device__ void FinishSegment(const Params& p, const Consumer& me, const Share& share, const float* results,
+                              const Exchange<kDim>& exchange) {
   constexpr int kQuads = kDim / 4, kRowFloats = kDim + kRowPadding;
-  const int first_row = segment.first_row + me.first_row, members = p.tiling.token_warps;
+  const int first_row = share.FirstRow(p.tiling) + me.first_row, members = p.tiling.token_warps;
   const int items = min(kRows, p.tiling.rows - first_row) * kQuads;
-  const int asked_rows = segment.sequence.new_tokens * p.shape.heads_per_kv - first_row;
+  const int asked_rows = share.sequence.new_tokens * p.shape.heads_per_kv - first_row;
   const float* team_results = results + (me.warp - me.member) * kRows * kRowFloats;
 #pragma unroll 1
   for (int item = me.member * 32 + threadIdx.x % 32; item < items; item += 32 * members) {
@@ -67,12 +76,14 @@ __device__ void FinishSegment(const Params& p, const Consumer& me, const Segment
       return Piece::Read(team_results + (member * kRows + row) * kRowFloats, dim, kDim);
     };
     Piece piece;
-    if (row < asked_rows) piece = members == 1 ? read(0) : Combine<4>(members, read);
-    if (segment.IsWholeUnit()) {
-      OutputRow(p, segment.sequence.index, segment.first_head + me.head, first_row + row)
+    if (row < asked_rows) piece = members == 1 ? read(0) : Combine<kConsumerWarps>(members, read);
+    if (share.IsWholeUnit()) {
+      OutputRow(p, share.sequence.index, share.FirstHead(p.tiling) + me.head, first_row + row)
           .Write(p, dim, piece);
+    } else if (p.tiling.clustered) {
+      exchange.Send(me.head, me.first_row + row, dim, piece);
     } else {
-      piece.Write(PartialRow(p, blockIdx.x, segment.first == 0, me.head, me.first_row + row), dim, kDim);
+      piece.Write(PartialRow(p, blockIdx.x, share.first == 0, me.head, me.first_row + row), dim, kDim);
     }
   }
 }
@@ -80,22 +91,21 @@ __device__ void FinishSegment(const Params& p, const Consumer& me, const Segment
 // `draft_rows` is this warp's own scratch; `results` is that of all warps.
 template <class Format, int kDim, int kGroups>
 __device__ void Consume(const Params& p, const Consumer& me, Share share, Ring ring, uint64_t* draft_rows,
-                        float* results) {
+                        float* results, const Exchange<kDim>& exchange) {
   using Attention = WarpAttention<Format, kDim, kGroups>;
   const Tiling& tiling = p.tiling;
   const int lane = threadIdx.x % 32;
   const uint32_t in_slot =
-      SlotOffset(tiling, Attention::kHeadBytes, me.head, me.first_token + lane % 16, lane / 16 * 16);
+      Kept(SlotOffset(tiling, Attention::kHeadBytes, me.head, me.first_token + lane % 16, lane / 16 * 16));
   const int panel_stride = PanelBytes(Attention::kHeadBytes) << tiling.copy_shift;
   const int first_copy = me.first_token >> tiling.copy_shift,
             last_copy = (me.first_token + 8) >> tiling.copy_shift;
   const bool is_tree = p.draft_mask.data;
 
-  while (share.count > 0) {
-    const int layer = max(LayerOf(p, share.sequence), 0);
-    const Segment segment = TakeSegment(p, share);
-    const Sequence& sequence = segment.sequence;
-    const int head = segment.first_head + me.head, first_row = segment.first_row + me.first_row;
+  do {
+    const int layer = max(LayerOf(p, share.sequence.index), 0);
+    const Sequence& sequence = share.sequence;
+    const int head = share.FirstHead(p.tiling) + me.head, first_row = share.FirstRow(p.tiling) + me.first_row;
     const float scale =
         p.scale.ValueOr(sequence.index, p.default_scale) * p.k_scale.At(sequence.index, layer, head);
     const float value_scale = p.v_scale.At(sequence.index, layer, head);
@@ -110,7 +120,7 @@ __device__ void Consume(const Params& p, const Consumer& me, Share share, Ring r
     const int open_begin = sequence.OpenBegin(), open_end = sequence.OpenEnd(is_tree);
 
 #pragma unroll 1
-    for (int tile = segment.first; tile < segment.last; ++tile) {
+    for (int tile = share.first; tile < share.last; ++tile) {
       ring.Wait();
       const uint32_t valid = ring.ValidCopies();
       auto logits = attention.ScaledLogits(ring.Data() + in_slot, panel_stride);
@@ -125,7 +135,7 @@ __device__ void Consume(const Params& p, const Consumer& me, Share share, Ring r
       const uint32_t valid_halves = (valid >> first_copy & 1) | (valid >> last_copy & 1) << 1;
       uint2 keep = {~0u, ~0u};
       if (valid_halves != 3 || slot < open_begin || slot + kWarpTokens > open_end) {
-        keep = Hide(logits.at, p, sequence, is_tree ? draft_rows : nullptr, first_row, slot, valid_halves);
+        keep = Hide(logits.at, p, sequence, draft_rows, first_row, slot, valid_halves);
       }
       uint2 weights[kGroups];
       attention.Weigh(logits, weights);
@@ -136,10 +146,11 @@ __device__ void Consume(const Params& p, const Consumer& me, Share share, Ring r
     }
 
     attention.WriteRows(results + me.warp * Attention::kRows * Attention::kRowFloats, value_scale);
+    if (tiling.clustered) ClusterWait();  // For the peers' barriers.
     me.SyncTeam(tiling);
-    FinishSegment<kDim, Attention::kRows>(p, me, segment, results);
-    if (share.count > 0) me.SyncTeam(tiling);
-  }
+    FinishSegment<kDim, Attention::kRows>(p, me, share, results, exchange);
+    if (share.later) me.SyncTeam(tiling);
+  } while (share.Advance(p));
 }
 
 }  // namespace jax_cluster::decode

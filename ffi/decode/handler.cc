@@ -23,14 +23,6 @@ namespace {
 
 constexpr int64_t kAny = Buffer::kAny;
 
-template <class T>
-T Attribute(const ffi::Dictionary& attributes, const char* name) {
-  const auto value = attributes.get<T>(name);
-  if (!value.has_value())
-    throw std::invalid_argument(std::string("the attribute ") + name + " is missing or of the wrong type");
-  return *value;
-}
-
 void Check(const char* problem) { Require(!problem, problem); }
 
 class Call {
@@ -83,7 +75,7 @@ class Call {
     t.heads = number("heads"), t.row_warps = number("row_warps"), t.token_warps = number("token_warps");
     t.warp_rows = number("warp_rows"), t.slots = number("slots");
     t.blocks = number("blocks"), t.splits = number("splits");
-    t.merge_width = number("merge_width"), t.prefetch_tiles = number("prefetch_tiles");
+    t.prefetch_tiles = number("prefetch_tiles");
     t.clustered = Attribute<bool>(attributes_, "clustered");
     Check(CompleteTiling(p_.shape, t));
   }
@@ -182,13 +174,8 @@ class Call {
 template <bool kIsStep>
 ffi::Error Handle(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                   ffi::Dictionary attributes) {
-  const std::string prefix = kIsStep ? "jax_cluster.decode_step: " : "jax_cluster.decode_attention: ";
-  try {
-    const std::string error = Call(operands, results, attributes, kIsStep).Enqueue(stream);
-    return error.empty() ? ffi::Error::Success() : ffi::Error::Internal(prefix + error);
-  } catch (const std::invalid_argument& error) {
-    return ffi::Error::InvalidArgument(prefix + error.what());
-  }
+  return RunChecked(kIsStep ? "decode_step" : "decode_attention",
+                    [&] { return Call(operands, results, attributes, kIsStep).Enqueue(stream); });
 }
 
 auto Binding() {

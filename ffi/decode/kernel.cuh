@@ -23,49 +23,59 @@ struct Pools {
 
 struct Control {
   RingControl ring;
+  Barrier received;
   ShareScratch share;
   uint64_t draft_rows[kConsumerWarps][kMaxDraftTokens];
 };
 static_assert(sizeof(Control) <= kControlBytes);
 
+// Two warps call it; the second has only the exchange's barrier.
+__device__ inline void InitBarriers(const Tiling& tiling, Control& control, int thread) {
+  if (thread < tiling.slots) control.ring.Init(tiling, thread);
+  if (thread == 32 && tiling.clustered) {
+    control.received.Init(1);
+    FenceBarrierInit();
+  }
+}
+
 template <class Format, int kDim, int kGroups>
 __device__ void Attend(const Pools& pools, const Params& p) {
-  extern __shared__ __align__(1024) unsigned char shared[];
+  extern __shared__ __align__(1024) unsigned char declared[];
+  // Through a shuffle the address stays in a register; otherwise every use reads a slow special register.
+  const uint32_t address = __shfl_sync(kAllLanes, SharedAddress(declared), 0);
+  auto* shared = static_cast<unsigned char*>(__cvta_shared_to_generic(address));
   Control& control = *reinterpret_cast<Control*>(shared);
+  const Tiling& tiling = p.tiling;
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0), helper = warp - kConsumerWarps;
   LaunchDependents();
   if (helper == 0 || helper == 1) PrefetchTensorMap(pools.maps[helper]);
-  if (helper == 2 && threadIdx.x % 32 < p.tiling.slots) control.ring.Init(p.tiling, threadIdx.x % 32);
-  const Placement placement = FindShare<kAttendThreads>(p, control.share);
-  Ring ring(p.tiling, control.ring, SharedAddress(shared) + kControlBytes);
+  if (helper < 0) PrefetchTable(p);
+  if (helper >= 2) InitBarriers(tiling, control, threadIdx.x % 64);
+  if (tiling.clustered) ClusterArriveRelaxed();
+  const Share share = FindShare<kAttendThreads>(p, control.share).share;
+  Ring ring(tiling, control.ring, address + kControlBytes);
 
   if (helper >= 0) {
     ShrinkRegistersTo<kProducerRegisters>();
+    if (share.IsEmpty()) return;
     if (helper < 2) {
-      if (p.after_append && placement.share.count) PrefetchFirstTiles(p, pools.maps[helper], placement.share);
+      if (p.after_append) PrefetchFirstTiles(p, pools.maps[helper], share);
       WaitForPreviousKernel();
       if (helper == 1) ring.Advance();
-      Produce(p, pools.maps[helper], placement.share, ring);
+      Produce(p, pools.maps[helper], share, ring);
     } else if (helper == 2) {
-      PrefetchLaterSegments(p, placement.share);
+      PrefetchLaterSegments(p, share);
     }
-    if (p.tiling.clustered) ClusterSync();
   } else {
     GrowRegistersTo<kConsumerRegisters>();
-    const Consumer me(p.tiling, warp);
+    const Consumer me(tiling, warp);
+    const Exchange<kDim> exchange(p, reinterpret_cast<float*>(shared + InboxOffset(p)), control.received);
     WaitForPreviousKernel();
-    if (warp < ActiveWarps(p.tiling)) {
-      float* results = reinterpret_cast<float*>(shared + ResultsOffset(p.tiling));
-      Consume<Format, kDim, kGroups>(p, me, placement.share, ring, control.draft_rows[warp], results);
+    if (warp < ActiveWarps(tiling) && !share.IsEmpty()) {
+      float* results = reinterpret_cast<float*>(shared + ResultsOffset(tiling));
+      Consume<Format, kDim, kGroups>(p, me, share, ring, control.draft_rows[warp], results, exchange);
     }
-    if (p.tiling.clustered) {
-      ClusterArrive();
-      bool waited = false;
-      MergeSlice(p, placement, [&] {
-        if (!waited) ClusterWait();
-        waited = true;
-      });
-    }
+    if (tiling.clustered) exchange.Receive(share);
   }
 }
 

@@ -1,6 +1,7 @@
 // The kernels' entry points, and their launch.
 #include "decode/launch.h"
 
+#include "common/try.h"
 #include "decode/append.cuh"
 #include "decode/kernel.cuh"
 #include "jax_cluster/tensor_map.h"
@@ -35,7 +36,7 @@ JAX_CLUSTER_DECODE_VARIANTS(JAX_CLUSTER_DEFINE_KERNEL)
 extern "C" __global__ void __maxnreg__(kMergeRegisters)
     jax_cluster_decode_merge(const __grid_constant__ Params p) {
   __shared__ ShareScratch scratch;
-  MergeSlice(p, FindShare<kMergeThreads>(p, scratch), [] { WaitForPreviousKernel(); });
+  MergeSlice(p, FindShare<kMergeThreads>(p, scratch));
 }
 
 extern "C" __global__ void __launch_bounds__(kAppendThreads)
@@ -58,18 +59,20 @@ AttendKernel FindKernel(const Params& p) {
 }
 
 // Describes a pool as [page][head][panel][token][panel bytes], whatever its order in memory.
-CUresult EncodePool(CUtensorMap* map, const void* pool, const Params& p) {
+std::string EncodePool(CUtensorMap* map, const void* pool, const Params& p) {
   const Shape& s = p.shape;
   const uint32_t head_bytes = s.head_dim * BytesOf(s.cache), panel = PanelBytes(head_bytes);
   const uint64_t tokens = s.page_size, heads = s.kv_heads, pages = uint64_t(s.layers) * s.pages;
-  const uint64_t shape[] = {panel, tokens, head_bytes / panel, heads, pages};
-  const uint64_t strides[] = {s.heads_first ? head_bytes : heads * head_bytes, panel,
-                              s.heads_first ? tokens * head_bytes : head_bytes, tokens * heads * head_bytes};
-  const uint32_t box[] = {panel, 1u << p.tiling.copy_shift, head_bytes / panel, uint32_t(p.tiling.heads), 1};
+  const std::vector<uint64_t> shape = {panel, tokens, head_bytes / panel, heads, pages};
+  const std::vector<uint64_t> strides = {s.heads_first ? head_bytes : heads * head_bytes, panel,
+                                         s.heads_first ? tokens * head_bytes : head_bytes,
+                                         tokens * heads * head_bytes};
+  const std::vector<uint32_t> box = {panel, 1u << p.tiling.copy_shift, head_bytes / panel,
+                                     uint32_t(p.tiling.heads), 1};
   const CUtensorMapSwizzle swizzle = panel == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                                      : panel == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                    : CU_TENSOR_MAP_SWIZZLE_32B;
-  return EncodeTensorMap(map, pool, CU_TENSOR_MAP_DATA_TYPE_UINT8, shape, strides, box, swizzle);
+  return MakeTensorMap(map, {pool, CU_TENSOR_MAP_DATA_TYPE_UINT8, shape, strides}, Box{box, swizzle});
 }
 
 struct Grid {
@@ -105,9 +108,6 @@ cudaError_t PreferSharedMemory(Kernel kernel) {
 
 }  // namespace
 
-#define JAX_CLUSTER_TRY(call) \
-  if (const cudaError_t error = (call)) return std::string(#call ": ") + cudaGetErrorString(error)
-
 std::string Launch(const Params& p, const AppendParams* append, cudaStream_t stream) {
   const Tiling& tiling = p.tiling;
   const AttendKernel attend = FindKernel(p);
@@ -120,8 +120,9 @@ std::string Launch(const Params& p, const AppendParams* append, cudaStream_t str
   JAX_CLUSTER_TRY(cudaFuncSetAttribute(attend, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_limit));
   JAX_CLUSTER_TRY(PreferSharedMemory(attend));
   Pools pools;
-  if (EncodePool(&pools.maps[0], p.k, p) || EncodePool(&pools.maps[1], p.v, p)) {
-    return "the driver cannot describe the cache to TMA";
+  for (const int i : {0, 1}) {
+    const std::string error = EncodePool(&pools.maps[i], i ? p.v : p.k, p);
+    if (!error.empty()) return "the cache cannot be described to TMA: " + error;
   }
 
   if (append) {
@@ -135,8 +136,8 @@ std::string Launch(const Params& p, const AppendParams* append, cudaStream_t str
   JAX_CLUSTER_TRY(Enqueue(attend, grid, stream, pools, p));
   if (tiling.splits != 1 && !tiling.clustered) {
     JAX_CLUSTER_TRY(PreferSharedMemory(jax_cluster_decode_merge));
-    JAX_CLUSTER_TRY(Enqueue(jax_cluster_decode_merge,
-                            {dim3(tiling.blocks, tiling.merge_width), kMergeThreads, 0, true}, stream, p));
+    JAX_CLUSTER_TRY(
+        Enqueue(jax_cluster_decode_merge, {dim3(tiling.blocks), kMergeThreads, 0, true}, stream, p));
   }
   return "";
 }

@@ -1,4 +1,5 @@
-// Where things lie in a block's shared memory: control words, then the ring, then the warps' results.
+// Where things lie in a block's shared memory: control words, the ring, the warps' results and, in a cluster,
+// the rows that peers send.
 //
 // A slot of the ring is [copy][head][panel][token][panel bytes], where a panel is a piece of a head that is
 // as wide as a swizzle. With tokens inside panels, the swizzle spreads eight tokens over all the banks.
@@ -33,9 +34,18 @@ JAX_CLUSTER_HOST_DEVICE inline int ResultsOffset(const Tiling& tiling) {
   return kControlBytes + tiling.slots * tiling.slot_bytes;
 }
 
+JAX_CLUSTER_HOST_DEVICE inline int RowBytes(const Shape& shape) {
+  return (shape.head_dim + kRowPadding) * sizeof(float);
+}
+
+JAX_CLUSTER_HOST_DEVICE inline int InboxOffset(const Params& p) {
+  return ResultsOffset(p.tiling) + ActiveWarps(p.tiling) * p.tiling.warp_rows * RowBytes(p.shape);
+}
+
 inline int SharedBytes(const Params& p) {
-  const int row_bytes = (p.shape.head_dim + kRowPadding) * sizeof(float);
-  return ResultsOffset(p.tiling) + ActiveWarps(p.tiling) * p.tiling.warp_rows * row_bytes;
+  const Tiling& t = p.tiling;
+  const int inbox_rows = t.clustered ? (t.heads * t.unit_rows + t.splits - 1) / t.splits * t.splits : 0;
+  return InboxOffset(p) + inbox_rows * RowBytes(p.shape);
 }
 
 }  // namespace jax_cluster::decode

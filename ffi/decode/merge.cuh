@@ -7,6 +7,7 @@
 #include "decode/numbers.cuh"
 #include "decode/plan.h"
 #include "decode/share.cuh"
+#include "jax_cluster/dependent_launch.cuh"
 
 namespace jax_cluster::decode {
 
@@ -34,31 +35,23 @@ struct Piece {
     out = {out.x * shrink, out.y * shrink, out.z * shrink, out.w * shrink};
     top = new_top, sum *= shrink;
   }
-  // `other` has no higher top.
-  __device__ void Add(const Piece& other) {
-    const float weight = Exp2(other.top - top);
+  // `weight` brings the other piece to this one's top.
+  __device__ void Add(const Piece& other, float weight) {
     out = {out.x + weight * other.out.x, out.y + weight * other.out.y, out.z + weight * other.out.z,
            out.w + weight * other.out.w};
     sum += weight * other.sum;
   }
 };
 
-// Combines the pieces load(0) to load(count - 1). Each kBatch of them are in flight together.
-template <int kBatch, class Load>
+// Combines load(0) to load(count - 1), or the first kMost of them. All are in flight together.
+template <int kMost, class Load>
 __device__ Piece Combine(int count, Load load) {
-  Piece total;
-#pragma unroll 1
-  for (int first = 0; first < count; first += kBatch) {
-    Piece pieces[kBatch];
+  Piece pieces[kMost], total;
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      if (first + i < count) pieces[i] = load(first + i);
-    }
-    float top = total.top;
-    for (const Piece& piece : pieces) top = fmaxf(top, piece.top);
-    total.RaiseTop(top);
-    for (const Piece& piece : pieces) total.Add(piece);
-  }
+  for (int i = 0; i < kMost; ++i) pieces[i] = load(min(i, count - 1));
+  for (const Piece& piece : pieces) total.top = fmaxf(total.top, piece.top);
+#pragma unroll
+  for (int i = 0; i < kMost; ++i) total.Add(pieces[i], i < count ? Exp2(pieces[i].top - total.top) : 0.f);
   return total;
 }
 
@@ -80,9 +73,9 @@ __device__ inline Piece CombineLanes(Piece piece, int lanes) {
 // Where a row's output goes, and what enters it only at the end: the sink thus counts once.
 class OutputRow {
  public:
-  __device__ OutputRow(const Params& p, int sequence, int head, uint32_t row)
+  __device__ OutputRow(const Params& p, int sequence, int head, int row)
       : index_(QueryIndex(p.shape, sequence, head, row)), out_scale_(p.out_scale.ValueOr(sequence, 1.f)) {
-    const int group = p.shape.heads_per_kv;
+    const Divisor& group = p.shape.heads_per_kv;
     if (p.sinks.data) sink_ = Load(p.sinks, sequence, head * group + row % group) * kLog2E;
   }
 
@@ -93,12 +86,12 @@ class OutputRow {
     }
     const float norm = piece.sum == 0 ? 0.f : __fdividef(1.f, piece.sum * out_scale_);
     const float4 out = {piece.out.x * norm, piece.out.y * norm, piece.out.z * norm, piece.out.w * norm};
-    Store(p.output, p.shape.output, index_ * p.shape.head_dim + dim, out);
+    Store(p.output, p.shape.output, int64_t{index_} * p.shape.head_dim + dim, out);
     if (dim == 0) p.residual[index_] = (piece.top + __log2f(piece.sum)) * kLn2;
   }
 
  private:
-  int64_t index_;
+  int index_;
   float out_scale_, sink_ = 0;
 };
 
@@ -109,37 +102,43 @@ __device__ inline float* PartialRow(const Params& p, int block, bool starts_unit
 }
 
 // Merges this block's slice of the unit that it continued, if any. A unit in n parts has n - 1 slices, so a
-// block reads about as much whatever n is. `wait` returns once the parts are written. Every thread calls it
-// at least once, but as late as it can.
-template <class Wait>
-__device__ void MergeSlice(const Params& p, const Placement& placement, Wait wait) {
-  constexpr int kBatch = 5;
+// block reads about as much whatever n is. All addresses are worked out before the wait for the parts.
+__device__ inline void MergeSlice(const Params& p, const Placement& placement) {
+  constexpr int kBatch = 4;
+  const Tiling& tiling = p.tiling;
   const Share& share = placement.share;
-  if (share.tile == 0 || share.count == 0) return wait();
-  const Parts parts = PartsOf(p, share, blockIdx.x, placement.total_tiles);
-  const uint32_t quads = p.shape.head_dim / 4, unit_rows = p.tiling.unit_rows;
-  const EvenCut slices(p.tiling.heads * unit_rows * quads, (parts.count - 1) * gridDim.y);
-  const int slice = (blockIdx.x - parts.first_block - 1) * gridDim.y + blockIdx.y;
+  if (share.first == 0 || share.IsEmpty()) return WaitForPreviousKernel();
+  const Parts parts = PartsOf(tiling, share, blockIdx.x, placement.total_tiles);
+  const EvenCut slices(tiling.heads * tiling.unit_rows * p.shape.head_dim / 4, parts.count - 1);
+  const int slice = blockIdx.x - parts.first_block - 1;
   int lane_shift = 0;  // 1 << lane_shift lanes share the parts of one piece.
   while (lane_shift < 5 && kBatch << lane_shift < parts.count) ++lane_shift;
   const int lanes = 1 << lane_shift, first_part = threadIdx.x & (lanes - 1);
   const int my_parts = (parts.count - first_part + lanes - 1) >> lane_shift;
-  const int first_head = FirstHead(p.tiling, share.unit), first_row = FirstRow(p.tiling, share.unit);
+  const int stride = PartialFloats(p) << lane_shift;
 
   int done = 0;
 #pragma unroll 1
   do {
-    const int in_slice = done + (threadIdx.x >> lane_shift);
-    const uint32_t item = slices.Begin(slice) + in_slice;
-    const int dim = item % quads * 4, row = item / quads % unit_rows, head = item / quads / unit_rows;
-    const bool live = in_slice < slices.Size(slice) && first_row + row < p.tiling.rows;
-    const OutputRow output(p, share.sequence, live ? first_head + head : 0, first_row + row);
-    wait();
-    const Piece mine = Combine<kBatch>(live ? my_parts : 0, [&](int i) {
-      const int part = first_part + (i << lane_shift);
-      return Piece::Read(PartialRow(p, parts.first_block + part, part == 0, head, row), dim,
-                         p.shape.head_dim);
-    });
+    const int in_slice = done + (threadIdx.x >> lane_shift), element = 4 * (slices.Begin(slice) + in_slice);
+    const int dim = element % p.shape.head_dim, unit_row = element / p.shape.head_dim;
+    const int head = unit_row / tiling.unit_rows, row = unit_row % tiling.unit_rows;
+    const bool live = in_slice < slices.Size(slice) && share.FirstRow(tiling) + row < tiling.rows;
+    const OutputRow output(p, share.sequence.index, live ? share.FirstHead(tiling) + head : 0,
+                           share.FirstRow(tiling) + row);
+    const float* first = PartialRow(p, parts.first_block + first_part, first_part == 0, head, row);
+    const float* continued = PartialRow(p, parts.first_block + first_part, false, head, row);
+    WaitForPreviousKernel();
+    Piece mine;
+#pragma unroll 1
+    for (int batch = 0; live && batch < my_parts; batch += kBatch) {
+      const Piece next = Combine<kBatch>(my_parts - batch, [&](int i) {
+        return Piece::Read(batch + i ? continued + int64_t{batch + i} * stride : first, dim,
+                           p.shape.head_dim);
+      });
+      mine.RaiseTop(fmaxf(mine.top, next.top));
+      mine.Add(next, Exp2(next.top - mine.top));
+    }
     const Piece all = CombineLanes(mine, lanes);
     if (live && first_part == 0) output.Write(p, dim, all);
   } while ((done += kMergeThreads >> lane_shift) < slices.Size(slice));

@@ -48,7 +48,7 @@ __device__ inline float Widen(uint16_t bits, Dtype dtype) {
 }
 
 __device__ inline float Load(const Floats& floats, int sequence, int64_t index) {
-  index += sequence * floats.stride;
+  index += int64_t{sequence} * floats.stride;
   if (floats.dtype == Dtype::kFloat32) return static_cast<const float*>(floats.data)[index];
   return Widen(static_cast<const uint16_t*>(floats.data)[index], floats.dtype);
 }

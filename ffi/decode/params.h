@@ -3,17 +3,14 @@
 
 #include <cstdint>
 
-#ifdef __CUDACC__
-#define JAX_CLUSTER_HOST_DEVICE __host__ __device__
-#else
-#define JAX_CLUSTER_HOST_DEVICE
-#endif
+#include "decode/divisor.h"
 
 namespace jax_cluster::decode {
 
 inline constexpr int kWarpTokens = 16;  // Of each tile, a consumer warp takes this many: one product's rows.
 inline constexpr int kConsumerWarps = 8;
 inline constexpr int kMaxSlots = 16;
+inline constexpr int kMaxClusterSize = 8;
 inline constexpr int kMaxDraftTokens = 64;  // A row of a draft mask is one word.
 inline constexpr int kRowPadding = 4;  // After its H numbers, a partial result's row has its maximum and sum.
 
@@ -27,9 +24,11 @@ JAX_CLUSTER_HOST_DEVICE constexpr int BytesOf(Dtype dtype) {
 template <class T>
 struct PerSequence {
   const T* data;
-  int64_t stride;
+  int stride;
 
-  JAX_CLUSTER_HOST_DEVICE const T* operator[](int sequence) const { return data + sequence * stride; }
+  JAX_CLUSTER_HOST_DEVICE const T* operator[](int sequence) const {
+    return data + int64_t{sequence} * stride;
+  }
   JAX_CLUSTER_HOST_DEVICE T ValueOr(int sequence, T absent) const {
     return data ? *(*this)[sequence] : absent;
   }
@@ -38,7 +37,7 @@ struct PerSequence {
 // The same for numbers whose floating-point type is known only at run time.
 struct Floats {
   const void* data;
-  int64_t stride;
+  int stride;
   Dtype dtype;
 };
 
@@ -52,8 +51,8 @@ struct CacheScale {
 };
 
 struct Shape {
-  int batch, new_tokens, kv_heads, heads_per_kv, head_dim;
-  int layers, pages, page_size, table_width;
+  int batch, kv_heads, layers, pages, table_width;
+  Divisor new_tokens, heads_per_kv, head_dim, page_size;
   bool heads_first;  // HND.
   Dtype query, cache, output;
 };
@@ -64,19 +63,21 @@ struct Shape {
 // can attend for at once: one sequence, `heads` key heads and `row_warps * warp_rows` rows of each. A tile
 // is `16 * token_warps` of the unit's tokens.
 struct Tiling {
-  int heads, row_warps, token_warps;
+  int heads;
+  Divisor row_warps;
+  int token_warps;
   int warp_rows;  // 8 or 16.
   int slots;      // In the ring. Each holds a tile's keys or its values.
-  int blocks;
-  int splits;      // Blocks for each unit; 0 shares out all tiles evenly among the blocks instead.
+  Divisor blocks;
+  Divisor splits;  // Blocks for each unit; 0 shares out all tiles evenly among the blocks instead.
   bool clustered;  // The blocks of a unit are a cluster, and merge their results themselves.
-  int merge_width, prefetch_tiles;
+  int prefetch_tiles;
 
   // Filled in by CompleteTiling.
   int capacity;                // Tokens in a sequence.
   int rows;                    // Of a key head.
-  int unit_rows;               // Of a key head, in one unit.
-  int row_groups, units;       // Of a sequence.
+  Divisor unit_rows;           // Of a key head, in one unit.
+  Divisor row_groups, units;   // Of a sequence.
   int tile_shift, copy_shift;  // Base-2 logarithms of the tokens in a tile and in one TMA copy.
   int copy_bytes, slot_bytes;
 };

@@ -13,7 +13,8 @@ namespace jax_cluster::decode {
 // `total` things cut into runs whose sizes differ by at most one, the longer first.
 class EvenCut {
  public:
-  JAX_CLUSTER_HOST_DEVICE EvenCut(uint32_t total, uint32_t runs)
+  template <class Count>
+  JAX_CLUSTER_HOST_DEVICE EvenCut(uint32_t total, const Count& runs)
       : size_(total / runs), longer_(total - size_ * runs) {}
 
   JAX_CLUSTER_HOST_DEVICE int Begin(uint32_t run) const { return run * size_ + Min(run, longer_); }
@@ -27,77 +28,79 @@ class EvenCut {
   uint32_t size_, longer_;
 };
 
-// A block's run of the list: `count` tiles, from tile `tile` of the given unit on.
+// What is left of a block's run of the list. Its current segment is the part that lies in one unit.
 struct Share {
-  int sequence, unit, tile, count;
+  Sequence sequence;
+  int unit;         // Within the sequence.
+  int first, last;  // The segment's tiles, counted from the sequence's first.
+  int later;        // Tiles after the segment.
+
+  Share() = default;
+  JAX_CLUSTER_HOST_DEVICE Share(const Sequence& sequence, int unit, int first, int count)
+      : sequence(sequence),
+        unit(unit),
+        first(first),
+        last(Min(first + count, sequence.tiles)),
+        later(first + count - last) {}
+
+  JAX_CLUSTER_HOST_DEVICE bool IsEmpty() const { return first == last; }
+  JAX_CLUSTER_HOST_DEVICE bool IsWholeUnit() const { return first == 0 && last == sequence.tiles; }
+  JAX_CLUSTER_HOST_DEVICE int FirstHead(const Tiling& t) const { return unit / t.row_groups * t.heads; }
+  JAX_CLUSTER_HOST_DEVICE int FirstRow(const Tiling& t) const { return unit % t.row_groups * t.unit_rows; }
+
+  // Moves on to the next segment, if there is one.
+  JAX_CLUSTER_HOST_DEVICE bool Advance(const Params& p) {
+    if (later == 0) return false;
+    const bool is_last_unit = unit + 1 == p.tiling.units;
+    *this = Share(is_last_unit ? Sequence(p, sequence.index + 1) : sequence, is_last_unit ? 0 : unit + 1, 0,
+                  later);
+    return true;
+  }
 };
 
-JAX_CLUSTER_HOST_DEVICE inline int TilesOf(const Params& p, int sequence) {
-  return Sequence(p, sequence).tiles * p.tiling.units;
+JAX_CLUSTER_HOST_DEVICE inline int TilesOf(const Params& p, const Sequence& sequence) {
+  return sequence.tiles * p.tiling.units;
 }
 
-// The share that starts `offset` tiles after the start of `sequence`.
-JAX_CLUSTER_HOST_DEVICE inline Share ShareAt(const Params& p, int sequence, int offset, int count) {
-  for (;; ++sequence) {
-    const uint32_t tiles = Sequence(p, sequence).tiles;
-    if (uint32_t(offset) < tiles * p.tiling.units) {
-      return {sequence, int(offset / tiles), int(offset % tiles), count};
-    }
-    offset -= tiles * p.tiling.units;
+// The `count` tiles that start `offset` tiles after the start of `sequence`.
+JAX_CLUSTER_HOST_DEVICE inline Share ShareAt(const Params& p, Sequence sequence, int offset, int count) {
+  while (offset >= TilesOf(p, sequence)) {
+    offset -= TilesOf(p, sequence);
+    sequence = Sequence(p, sequence.index + 1);
   }
+  const int unit = uint32_t(offset) / sequence.tiles;
+  return {sequence, unit, offset - unit * sequence.tiles, count};
 }
 
 // With a fixed number of splits a block needs no other sequence's length.
-JAX_CLUSTER_HOST_DEVICE inline Share SplitShare(const Params& p, uint32_t block) {
-  const uint32_t splits = p.tiling.splits, units = p.tiling.units, unit = block / splits;
-  const EvenCut cut(Sequence(p, unit / units).tiles, splits);
-  return {int(unit / units), int(unit % units), cut.Begin(block % splits), cut.Size(block % splits)};
+JAX_CLUSTER_HOST_DEVICE inline int SplitSequence(const Tiling& tiling, int block) {
+  return block / tiling.splits / tiling.units;
 }
 
-// The blocks that hold parts of the unit in which a share starts. `total` counts the whole list.
+JAX_CLUSTER_HOST_DEVICE inline Share SplitShare(const Params& p, int block) {
+  const Tiling& tiling = p.tiling;
+  const Sequence sequence(p, SplitSequence(tiling, block));
+  const EvenCut cut(sequence.tiles, tiling.splits);
+  const int part = block % tiling.splits;
+  return {sequence, block / tiling.splits % tiling.units, cut.Begin(part), cut.Size(part)};
+}
+
+// The blocks that hold parts of the unit in which a block's share starts. `total` counts the whole list.
 struct Parts {
   int first_block, count;
 };
 
-JAX_CLUSTER_HOST_DEVICE inline Parts PartsOf(const Params& p, const Share& share, uint32_t block, int total) {
-  const int tiles = Sequence(p, share.sequence).tiles, splits = p.tiling.splits;
-  if (splits) return {int(block - block % splits), Min(splits, tiles)};
-  const EvenCut cut(total, p.tiling.blocks);
-  const int start = cut.Begin(block) - share.tile, first = cut.RunOf(start);
+JAX_CLUSTER_HOST_DEVICE inline Parts PartsOf(const Tiling& tiling, const Share& share, int block, int total) {
+  const int tiles = share.sequence.tiles;
+  if (tiling.splits) return {block - block % tiling.splits, Min<int>(tiling.splits, tiles)};
+  const EvenCut cut(total, tiling.blocks);
+  const int start = cut.Begin(block) - share.first, first = cut.RunOf(start);
   return {first, cut.RunOf(start + tiles - 1) - first + 1};
-}
-
-// The part of a share that lies in one unit: its tiles [first, last), counted from the sequence's first.
-struct Segment {
-  Sequence sequence;
-  int first_head, first_row;
-  int first, last;
-
-  JAX_CLUSTER_HOST_DEVICE bool IsWholeUnit() const { return first == 0 && last == sequence.tiles; }
-};
-
-JAX_CLUSTER_HOST_DEVICE inline int FirstHead(const Tiling& tiling, uint32_t unit) {
-  return unit / tiling.row_groups * tiling.heads;
-}
-
-JAX_CLUSTER_HOST_DEVICE inline int FirstRow(const Tiling& tiling, uint32_t unit) {
-  return unit % tiling.row_groups * tiling.unit_rows;
-}
-
-// Removes the first segment from a share that is not empty.
-JAX_CLUSTER_HOST_DEVICE inline Segment TakeSegment(const Params& p, Share& share) {
-  const Sequence sequence(p, share.sequence);
-  const Segment segment = {sequence, FirstHead(p.tiling, share.unit), FirstRow(p.tiling, share.unit),
-                           share.tile, Min(sequence.tiles, share.tile + share.count)};
-  share.count -= segment.last - segment.first;
-  share.tile = 0;
-  if (++share.unit == p.tiling.units) share.unit = 0, ++share.sequence;
-  return segment;
 }
 
 // A block leaves at most two partial results: for a unit that it continues, and for one that it starts.
 JAX_CLUSTER_HOST_DEVICE inline int64_t PartialCount(const Tiling& tiling) {
-  return tiling.splits == 1 ? 0 : int64_t{tiling.blocks} * (tiling.splits ? 1 : 2);
+  return tiling.splits == 1 || tiling.clustered ? 0 : int64_t{tiling.blocks} * (tiling.splits ? 1 : 2);
 }
 
 JAX_CLUSTER_HOST_DEVICE inline int PartialIndex(const Tiling& tiling, int block, bool starts_unit) {

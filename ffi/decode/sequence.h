@@ -34,6 +34,7 @@ struct Sequence {
   int begin, end;         // No query sees a slot outside [begin, end).
   int first_tile, tiles;  // An empty sequence has one tile, so that some block writes its zeros.
 
+  Sequence() = default;
   JAX_CLUSTER_HOST_DEVICE Sequence(const Params& p, int sequence) : index(sequence) {
     const int stated_length = *p.lengths[sequence];
     const int stated_new = p.query_lengths.ValueOr(sequence, p.shape.new_tokens);
@@ -43,7 +44,7 @@ struct Sequence {
     first_new = length - new_tokens;
     begin = window >= 0 && first_new > window ? first_new - window : 0;
     end = Min(length, p.tiling.capacity);
-    if (new_tokens == 0 || window < 0 || begin >= end) begin = end = 0;
+    if (new_tokens == 0 || window < 0 || begin >= end) begin = end = window = 0;
     first_tile = begin >> shift;
     tiles = Max(((end + (1 << shift) - 1) >> shift) - first_tile, 1);
   }
@@ -54,19 +55,23 @@ struct Sequence {
   }
   JAX_CLUSTER_HOST_DEVICE int OpenEnd(bool is_tree) const { return end ? Min(first_new + !is_tree, end) : 0; }
 
-  // The position of a new token that sees the new tokens in `draft_row`.
-  JAX_CLUSTER_HOST_DEVICE int PositionInTree(uint64_t draft_row) const {
-    return first_new + (Max(CountBits(draft_row), 1) - 1);
+  // How far a new token's position is from first_new, given the new tokens that it sees.
+  static JAX_CLUSTER_HOST_DEVICE int Depth(uint64_t draft_row) { return Max(CountBits(draft_row), 1) - 1; }
+
+  // Whether new token `token` sees `slot`, by the causal rule.
+  JAX_CLUSTER_HOST_DEVICE bool Sees(int token, int slot) const {
+    const uint32_t distance = uint32_t(first_new) + token - slot;  // Wraps, beyond any window, if negative.
+    return (token < new_tokens) & (slot < end) & (distance <= uint32_t(window));
   }
 
-  // Whether new token `token` sees `slot`. `draft_rows` is null for the causal rule.
-  JAX_CLUSTER_HOST_DEVICE bool Sees(int token, int slot, const uint64_t* draft_rows) const {
-    if (token >= new_tokens || slot < begin || slot >= end) return false;
-    if (!draft_rows) return slot <= first_new + token && first_new + token - slot <= window;
-    const int position = PositionInTree(draft_rows[token]);
-    if (slot < first_new) return position - slot <= window;
-    const int other = slot - first_new;
-    return (draft_rows[token] >> other & 1) && position - PositionInTree(draft_rows[other]) <= window;
+  // The same in a tree. It may read any of the kMaxDraftTokens rows, but uses only those of new tokens.
+  JAX_CLUSTER_HOST_DEVICE bool SeesInTree(int token, int slot, const uint64_t* draft_rows) const {
+    const uint64_t row = draft_rows[token % uint32_t{kMaxDraftTokens}];
+    const uint32_t other = uint32_t(slot - first_new) % kMaxDraftTokens;
+    const bool is_old = slot < first_new;
+    const int distance = Depth(row) - (is_old ? 0 : Depth(draft_rows[other]));
+    const int room = window - (is_old ? first_new - slot : 0);
+    return (token < new_tokens) & (slot < end) & (is_old | (row >> other & 1)) & (distance <= room);
   }
 };
 
@@ -74,6 +79,10 @@ struct Sequence {
 JAX_CLUSTER_HOST_DEVICE inline uint64_t DraftRow(const Params& p, const Sequence& sequence, int token) {
   const uint8_t* row = p.draft_mask[sequence.index] + token * p.shape.new_tokens;
   uint64_t bits = 0;
+
+#ifdef __CUDA_ARCH__
+#pragma unroll 4
+#endif
   for (int j = 0; j < sequence.new_tokens; ++j) bits |= uint64_t{row[j] != 0} << j;
   return bits;
 }
@@ -104,9 +113,9 @@ JAX_CLUSTER_HOST_DEVICE inline int64_t PoolOffset(const Shape& shape, int pool_p
 }
 
 // The index among [batch, new_tokens, query heads] of a row of a key head.
-JAX_CLUSTER_HOST_DEVICE inline int64_t QueryIndex(const Shape& shape, int sequence, int head, uint32_t row) {
-  const uint32_t group = shape.heads_per_kv, token = row / group;
-  return ((int64_t{sequence} * shape.new_tokens + token) * shape.kv_heads + head) * group + row % group;
+JAX_CLUSTER_HOST_DEVICE inline int QueryIndex(const Shape& shape, int sequence, int head, int row) {
+  const Divisor& group = shape.heads_per_kv;
+  return ((sequence * shape.new_tokens + row / group) * shape.kv_heads + head) * group + row % group;
 }
 
 }  // namespace jax_cluster::decode

@@ -8,7 +8,7 @@ namespace jax_cluster::decode {
 
 struct ShareScratch {
   int warp_tiles[32];
-  Share share;
+  alignas(16) Share share;
 };
 
 struct Placement {
@@ -27,9 +27,10 @@ __device__ Placement FindShare(const Params& p, ShareScratch& scratch) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int per_thread = (uint32_t(p.shape.batch) + kThreads - 1) / kThreads,
             first = threadIdx.x * per_thread;
-  int mine = 0;
+  const Sequence sequence(p, min(first, p.shape.batch - 1));
+  int mine = first < p.shape.batch ? TilesOf(p, sequence) : 0;
 #pragma unroll 1
-  for (int i = first; i < min(first + per_thread, p.shape.batch); ++i) mine += TilesOf(p, i);
+  for (int i = first + 1; i < min(first + per_thread, p.shape.batch); ++i) mine += TilesOf(p, Sequence(p, i));
   int through = mine;
   for (int distance = 1; distance < 32; distance *= 2) {
     const int below = __shfl_up_sync(kAllLanes, through, distance);
@@ -41,10 +42,10 @@ __device__ Placement FindShare(const Params& p, ShareScratch& scratch) {
   const int warp_tiles = lane < kThreads / 32 ? scratch.warp_tiles[lane] : 0;
   const int total = __reduce_add_sync(kAllLanes, warp_tiles);
   const int before = __reduce_add_sync(kAllLanes, lane < warp ? warp_tiles : 0) + through - mine;
-  const EvenCut cut(total, gridDim.x);
+  const EvenCut cut(total, p.tiling.blocks);
   const int offset = cut.Begin(blockIdx.x) - before, count = cut.Size(blockIdx.x);
   if (count == 0) return {{}, total};
-  if (0 <= offset && offset < mine) scratch.share = ShareAt(p, first, offset, count);
+  if (0 <= offset && offset < mine) scratch.share = ShareAt(p, sequence, offset, count);
   __syncthreads();
   return {scratch.share, total};
 }

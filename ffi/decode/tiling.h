@@ -9,13 +9,12 @@
 
 namespace jax_cluster::decode {
 
-inline constexpr int kMaxClusterSize = 8;
 inline constexpr int64_t kMaxCount = 1 << 30;  // Leaves room to add to a count in 32 bits.
 
 // Returns what is wrong, or null.
 inline const char* CheckShape(const Shape& s) {
-  for (int size :
-       {s.batch, s.new_tokens, s.kv_heads, s.heads_per_kv, s.layers, s.pages, s.page_size, s.table_width}) {
+  for (int size : std::initializer_list<int>{s.batch, s.new_tokens, s.kv_heads, s.heads_per_kv, s.layers,
+                                             s.pages, s.page_size, s.table_width}) {
     if (size < 1) return "no axis may be empty";
   }
   if (s.head_dim != 64 && s.head_dim != 96 && s.head_dim != 128 && s.head_dim != 256) {
@@ -35,7 +34,7 @@ inline const char* CheckShape(const Shape& s) {
 
 // Returns what is wrong, or null. The shape must have passed CheckShape.
 inline const char* CompleteTiling(const Shape& s, Tiling& t) {
-  for (int warps : {t.heads, t.row_warps, t.token_warps}) {
+  for (int warps : {t.heads, int{t.row_warps}, t.token_warps}) {
     if (warps < 1 || warps > kConsumerWarps) return "heads, row_warps and token_warps must be from 1 to 8";
   }
   if (ActiveWarps(t) > kConsumerWarps) return "heads * row_warps * token_warps must be at most 8";
@@ -60,6 +59,7 @@ inline const char* CompleteTiling(const Shape& s, Tiling& t) {
   t.copy_bytes = token_bytes << t.copy_shift;
   t.slot_bytes = token_bytes << t.tile_shift;
 
+  if (t.clustered && t.row_groups > 1) return "a cluster needs all rows of a head in one unit";
   const int64_t all_units = int64_t{s.batch} * t.units;
   if (t.blocks < 1 || t.blocks > kMaxCount) return "blocks must be from 1 to 2^30";
   if (t.splits && t.blocks != all_units * t.splits) return "blocks must be the batch's units times splits";

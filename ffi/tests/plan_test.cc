@@ -44,7 +44,7 @@ struct Call {
     do {
       t = {};
       t.heads = 1 + Below(8), t.row_warps = 1 + Below(3), t.token_warps = 1 << Below(4);
-      t.warp_rows = OneOf({8, 16}), t.slots = 4, t.blocks = OneOf({1, 5, 132}), t.merge_width = 1;
+      t.warp_rows = OneOf({8, 16}), t.slots = 4, t.blocks = OneOf({1, 5, 132});
     } while (CompleteTiling(s, t));
     t.splits = OneOf({0, 0, 0, 1, 3, 20});
     if (t.splits) t.blocks = s.batch * t.units * t.splits;
@@ -66,41 +66,41 @@ struct Call {
 Share ShareOf(const Params& p, int block, int total) {
   if (p.tiling.splits) return SplitShare(p, block);
   const EvenCut cut(total, p.tiling.blocks);
-  return cut.Size(block) ? ShareAt(p, 0, cut.Begin(block), cut.Size(block)) : Share{};
+  return cut.Size(block) ? ShareAt(p, Sequence(p, 0), cut.Begin(block), cut.Size(block)) : Share{};
 }
 
 // Every tile is taken once, the blocks' loads are even, and merging finds exactly the partial results.
 void CheckPlan(const Params& p) {
   const Tiling& t = p.tiling;
   int total = 0;
-  for (int i = 0; i < p.shape.batch; ++i) total += TilesOf(p, i);
+  for (int i = 0; i < p.shape.batch; ++i) total += TilesOf(p, Sequence(p, i));
   using Unit = std::vector<int>;  // Sequence, first head and first row.
   std::map<Unit, int> tiles_taken;
   std::map<Unit, std::vector<int>> blocks_of;
   std::set<int> partials;
   for (int block = 0; block < t.blocks; ++block) {
     Share share = ShareOf(p, block, total);
-    if (!t.splits) CHECK(share.count == total / t.blocks || share.count == total / t.blocks + 1);
-    while (share.count > 0) {
-      CHECK(share.sequence < p.shape.batch);
-      const Segment segment = TakeSegment(p, share);
-      CHECK(segment.first_head + t.heads <= p.shape.kv_heads && segment.first_row < t.rows);
-      const Unit unit = {segment.sequence.index, segment.first_head, segment.first_row};
-      CHECK(segment.first == tiles_taken[unit] && segment.first < segment.last);
-      tiles_taken[unit] = segment.last;
+    const int count = share.last - share.first + share.later;
+    if (!t.splits) CHECK(count == total / t.blocks || count == total / t.blocks + 1);
+    if (share.IsEmpty()) continue;
+    do {
+      CHECK(share.sequence.index < p.shape.batch);
+      CHECK(share.FirstHead(t) + t.heads <= p.shape.kv_heads && share.FirstRow(t) < t.rows);
+      const Unit unit = {share.sequence.index, share.FirstHead(t), share.FirstRow(t)};
+      CHECK(share.first == tiles_taken[unit] && share.first < share.last);
+      tiles_taken[unit] = share.last;
       blocks_of[unit].push_back(block);
-      if (segment.IsWholeUnit()) continue;
-      const int partial = PartialIndex(t, block, segment.first == 0);
-      CHECK(partial < PartialCount(t) && partials.insert(partial).second);
-    }
+      const int partial = PartialIndex(t, block, share.first == 0);
+      if (!share.IsWholeUnit()) CHECK(partial < PartialCount(t) && partials.insert(partial).second);
+    } while (share.Advance(p));
   }
   CHECK(int(tiles_taken.size()) == p.shape.batch * t.units && t.row_groups * t.unit_rows >= t.rows);
   for (const auto& [unit, tiles] : tiles_taken) CHECK(tiles == Sequence(p, unit[0]).tiles);
   for (const auto& [unit, blocks] : blocks_of) {
     for (size_t i = 1; i < blocks.size(); ++i) {
       const Share share = ShareOf(p, blocks[i], total);
-      const Parts parts = PartsOf(p, share, blocks[i], total);
-      CHECK(share.tile > 0 && blocks[i] == blocks[0] + int(i));
+      const Parts parts = PartsOf(t, share, blocks[i], total);
+      CHECK(share.first > 0 && blocks[i] == blocks[0] + int(i));
       CHECK(parts.first_block == blocks[0] && parts.count == int(blocks.size()));
     }
   }
@@ -116,12 +116,12 @@ void CheckVisibility(const Call& call, int index) {
   const auto attends = [&](int i, int j) { return is_tree ? call.mask[i * tokens + j] != 0 : j <= i; };
   const Sequence sequence(p, index);
   std::vector<int64_t> positions;
-  std::vector<uint64_t> rows;
+  std::vector<uint64_t> rows(kMaxDraftTokens, random_bits());
   for (int i = 0; i < count; ++i) {
     int seen = 0;
     for (int j = 0; j < count; ++j) seen += attends(i, j);
     positions.push_back(first + Max(seen, 1) - 1);
-    if (is_tree) rows.push_back(DraftRow(p, sequence, i));
+    if (is_tree) rows[i] = DraftRow(p, sequence, i);
   }
   for (int slot = 0; slot < p.tiling.capacity + 130; ++slot) {
     const bool is_open = sequence.OpenBegin() <= slot && slot < sequence.OpenEnd(is_tree);
@@ -130,7 +130,7 @@ void CheckVisibility(const Call& call, int index) {
       bool sees = i < count && slot < length && slot < p.tiling.capacity && window >= 0;
       sees = sees && (slot < first || attends(i, slot - first));
       sees = sees && positions[i] - (slot < first ? slot : positions[slot - first]) <= window;
-      CHECK(sequence.Sees(i, slot, is_tree ? rows.data() : nullptr) == sees);
+      CHECK((is_tree ? sequence.SeesInTree(i, slot, rows.data()) : sequence.Sees(i, slot)) == sees);
       if (sees) CHECK(0 <= tile && tile < sequence.tiles);
       if (is_open && i < count) CHECK(sees);
     }
@@ -189,12 +189,21 @@ void CheckQueryIndices(const Shape& s) {
   }
 }
 
+void CheckDivisor() {
+  const int value = OneOf({1, 1 << Below(31), 1 + Below(300), 1 + Below(INT32_MAX), INT32_MAX});
+  const int multiple = INT32_MAX / value * value;
+  for (int n : {0, value - 1, value, multiple - 1, multiple, INT32_MAX, Below(INT32_MAX)}) {
+    CHECK(n / Divisor(value) == n / value && n % Divisor(value) == n % value);
+  }
+}
+
 }  // namespace
 }  // namespace jax_cluster::decode
 
 int main() {
   using namespace jax_cluster::decode;
   for (current_trial = 0; current_trial < 1500; ++current_trial) {
+    CheckDivisor();
     const Call call;
     CheckPlan(call.p);
     CheckVisibility(call, Below(call.p.shape.batch));

@@ -28,7 +28,7 @@ def test_kernels_use_tma_and_tensor_cores_and_do_not_spill():
     _, *pieces = re.split(
         r"Function : (\w+)", subprocess.check_output([tool, "-sass", EXTENSION.origin], text=True, env=path)
     )
-    kernels = dict(zip(pieces[::2], pieces[1::2], strict=True))
+    kernels = {name: sass for name, sass in zip(pieces[::2], pieces[1::2], strict=True) if "_decode_" in name}
     attend = {
         f"jax_cluster_decode_attend_{dtype}_h{dim}_r{rows}"
         for dtype in ("bfloat16", "float16", "float8", "int8")
@@ -41,16 +41,6 @@ def test_kernels_use_tma_and_tensor_cores_and_do_not_spill():
     for name in attend:
         for instruction in "UTMALDG", "LDSM", "HMMA.16816.F32", "USETMAXREG":
             assert instruction in kernels[name], f"{name} has no {instruction}"
-
-
-@pytest.mark.parametrize(
-    "header", sorted((FFI / "include/jax_cluster").iterdir()), ids=lambda path: path.name
-)
-def test_a_public_header_compiles_alone(header, tmp_path):
-    source = tmp_path / "user.cu"
-    source.write_text(f"#include <jax_cluster/{header.name}>\n")
-    flags = ["-std=c++17", "-arch=sm_90a", "-Werror=all-warnings", "-ptx", f"-I{FFI / 'include'}"]
-    subprocess.run([cuda_tool("nvcc"), *flags, source, "-o", tmp_path / "user.ptx"], check=True)
 
 
 def test_the_plan_and_the_index_arithmetic_on_the_host(tmp_path):

@@ -32,7 +32,6 @@ TILING = {
     "slots": 4,
     "blocks": 4,
     "splits": 0,
-    "merge_width": 1,
     "prefetch_tiles": 2,
 }
 FLAGS = {"clustered": False, "heads_first": False, "soft_cap": np.float32(0)}

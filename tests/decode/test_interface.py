@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_cluster import KVCache, decode_attention, decode_step
-from jax_cluster._ops.decode import call
+from jax_cluster import KVCache, _extension, decode_attention, decode_step
 from tests.decode import oracle
 from tests.decode.cases import BF16, F16, F32, FP8, Case, inputs, normal, on_both, rope_tables
 from tests.support.accuracy import assert_accurate
@@ -102,7 +101,7 @@ def test_what_the_kernel_lacks_is_named(case, cause):
 
 def test_a_missing_extension_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "jax_cluster._ext", None)
-    monkeypatch.setattr(call, "_register_handlers", call._register_handlers.__wrapped__)
+    monkeypatch.setattr(_extension, "_register_handlers", _extension._register_handlers.__wrapped__)
     with pytest.raises(ValueError, match="the CUDA extension is not installed"):
         decode_step(**CALL, implementation="kernel")
 

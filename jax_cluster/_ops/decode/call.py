@@ -1,15 +1,13 @@
 """The call into the CUDA extension, and what keeps a call from it."""
 
 import dataclasses
-import functools
-import importlib
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_cluster import _hardware
+from jax_cluster import _extension, _hardware
 from jax_cluster._ops.decode import pools
 from jax_cluster._ops.decode.operands import Operands, Options, Results
 from jax_cluster._ops.decode.tiling import Problem, Tiling, choose_tiling
@@ -40,7 +38,7 @@ def obstacle(x: Operands, options: Options) -> str | None:
         return f"a sequence has room for {capacity} tokens, more than {_MOST_SLOTS}"
     if x.draft_mask is not None and tokens > _MOST_DRAFT_TOKENS:
         return f"draft_mask covers {tokens} tokens, more than {_MOST_DRAFT_TOKENS}"
-    return _register_handlers()
+    return _extension.obstacle()
 
 
 def decode(operands: Operands, options: Options) -> Results:
@@ -92,18 +90,3 @@ def decode_with_tiling(operands: Operands, options: Options, tiling: Tiling) -> 
         *present.values(), **attributes, interleaved=options.rope_style == "gptj"
     )
     return Results(output, residual, k, v)
-
-
-@functools.cache
-def _register_handlers() -> str | None:
-    """Returns what went wrong, if anything."""
-    try:
-        extension = importlib.import_module("jax_cluster._ext")
-    except ImportError as error:
-        return f"the CUDA extension is not installed ({error})"
-    for name, handler in extension.handlers().items():
-        jax.ffi.register_ffi_target(name, handler, platform="CUDA")
-    return None
-
-
-_register_handlers()  # At import, for programs that were exported or cached and so are never traced here.

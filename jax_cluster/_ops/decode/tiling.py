@@ -12,6 +12,8 @@ _MOST_SLOT_BYTES = 32 << 10
 _RING_BYTES = 96 << 10  # Enough in flight to saturate memory; deeper rings measure slower.
 _FEWEST_SLOTS, _MOST_SLOTS = 4, 16
 _SMALL_BLOCK_BYTES = 256 << 10
+_SHORTEST_READ = 512
+_MOST_CLUSTERED_OUTPUTS = 4096  # Of a unit. Their owners need room to receive them.
 _MOST_TILES = 1 << 30
 
 
@@ -35,7 +37,6 @@ class Tiling:
     blocks: int = 0
     splits: int = 0
     clustered: bool = False
-    merge_width: int = 1
     prefetch_tiles: int = 2
 
     def unit_rows(self, problem: Problem) -> int:
@@ -52,21 +53,24 @@ class Tiling:
         return math.ceil(problem.capacity / (_WARP_TOKENS * self.token_warps))
 
     def scratch_shape(self, problem: Problem) -> tuple[int, int]:
-        partials = 1 if self.splits == 1 else self.blocks if self.splits else 2 * self.blocks
+        partials = 1 if self.splits == 1 or self.clustered else self.blocks * (1 if self.splits else 2)
         return partials, self.heads * self.unit_rows(problem) * (problem.head_dim + _ROW_PADDING)
 
 
 def choose_tiling(problem: Problem, device: DeviceInfo, num_splits: int | None) -> Tiling:
-    # The more heads a block takes, the longer the runs of memory that it reads.
     tilings = _block_shapes(problem)
-    widest = tilings[-1]
-    if num_splits is not None:
-        return _with_splits(widest, problem, device, num_splits)
-    if small := _for_small_cache(tilings, problem, device):
+    if num_splits is None and (small := _for_small_cache(tilings, problem, device)):
         return small
-    if widest.units(problem) * widest.most_tiles(problem) > _MOST_TILES:
-        return _with_splits(widest, problem, device, 1)
-    return dataclasses.replace(widest, blocks=device.sm_count)
+    tilings = [
+        tiling for tiling in tilings if tiling.heads * problem.head_bytes >= _SHORTEST_READ
+    ] or tilings[-1:]
+    if num_splits is not None:
+        return _with_splits(tilings[0], problem, device, num_splits)
+    # Fewer heads leave smaller partial results to merge, but more units for a block to start and finish.
+    tiling = next((tiling for tiling in tilings if tiling.units(problem) <= device.sm_count), tilings[-1])
+    if tiling.units(problem) * tiling.most_tiles(problem) > _MOST_TILES:
+        return _with_splits(tiling, problem, device, 1)
+    return dataclasses.replace(tiling, blocks=device.sm_count)
 
 
 def _block_shapes(problem: Problem) -> list[Tiling]:
@@ -103,7 +107,9 @@ def _for_small_cache(tilings: list[Tiling], problem: Problem, device: DeviceInfo
 
 def _with_splits(tiling: Tiling, problem: Problem, device: DeviceInfo, splits: int) -> Tiling:
     units, splits = tiling.units(problem), min(splits, tiling.most_tiles(problem))
-    clustered = splits > 1 and _clusters_fit(units, splits, device)
+    outputs = tiling.heads * problem.rows * problem.head_dim
+    is_small = outputs <= _MOST_CLUSTERED_OUTPUTS and tiling.unit_rows(problem) == problem.rows
+    clustered = splits > 1 and is_small and _clusters_fit(units, splits, device)
     return dataclasses.replace(tiling, blocks=units * splits, splits=splits, clustered=clustered)
 
 
