@@ -1,12 +1,14 @@
 """The instructions that Pallas has no call for. This is the only inline PTX."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils as mosaic
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxlib.mlir.dialects import vector
+from jaxlib.mlir.dialects import arith, vector
 
 from jax_cluster.primitives.scalar import Index
 
@@ -33,16 +35,56 @@ def named_barrier_arrive(barrier_id: Index, warpgroups: int) -> None:
 
 
 def add_to_global(destination: Any, value: jax.Array) -> None:
-    """Atomically adds a float32 array in the WGMMA layout to global memory.
+    """Atomically adds a float32 `[64, n]` array in the WGMMA layout to global memory.
 
-    It adds two columns per instruction, where `plgpu.atomic_add` adds one and so touches each sector twice.
+    `destination` is `[64, n]`, or `[n / 8, 64, 8]` for strips of 8 columns. Each instruction adds two columns,
+    where `plgpu.atomic_add` adds one and so touches every sector twice.
     """
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.Layout.WGMMA))
     def add_pairs(_: object, ref: Any, array: Any) -> None:
-        for pair, index in zip(array.registers.flat, array.layout.thread_idxs(array.shape), strict=True):
-            address = mosaic.memref_ptr(mosaic.memref_slice(ref, index))
+        *outer, row_stride, _ = ref.type.get_strides_and_offset()[0]
+        strip_stride = outer[0] if outer else 8
+        corner = next(iter(array.layout.thread_idxs((64, 8))))
+        address = mosaic.memref_ptr(mosaic.memref_slice(ref, (*[0] * len(outer), *corner)))
+        for number, pair in enumerate(array.registers.flat):
+            strip, lower = divmod(number, 2)  # A thread holds two rows, 8 apart.
+            offset = 4 * (strip * strip_stride + lower * 8 * row_stride)
             halves = (vector.extract(pair, [], [i]) for i in range(2))
-            mosaic.inline_ptx("red.relaxed.gpu.global.add.v2.f32 [$0], {$1, $2};", address, *halves)
+            mosaic.inline_ptx(
+                f"red.relaxed.gpu.global.add.v2.f32 [$0 + {offset}], {{$1, $2}};", address, *halves
+            )
 
     add_pairs(destination, value)
+
+
+def any_in_warp(flags: jax.Array) -> jax.Array:
+    """Whether any of a warp's 16 rows of a WGMMA-layout array is true. The scalar may differ between warps."""
+
+    @plgpu.inline_mgpu(
+        arg_types=(plgpu.Layout.WGMMA,),
+        return_type=plgpu.ShapeDtypeStruct((), jnp.bool_, plgpu.Layout.WG_SPLAT),
+    )
+    def vote(_: object, array: Any) -> Any:
+        own = [vector.extract(pair, [], [i]) for pair in array.registers.flat for i in range(2)]
+        mine = functools.reduce(arith.ori, own)
+        anyone = mosaic.inline_ptx(
+            "vote.sync.any.pred $0, $1, 0xffffffff;",
+            mine,
+            result_types=mine.type,
+            has_side_effects=True,
+            convergent=True,
+        )
+        return mgpu.FragmentedArray.splat(anyone, (), is_signed=False)
+
+    return vote(flags)
+
+
+def cluster_fence() -> None:
+    """Orders this warpgroup's earlier reads and writes before its later ones, as the whole cluster sees them."""
+
+    @plgpu.inline_mgpu()
+    def emit(_: object) -> None:
+        mosaic.inline_ptx("fence.acq_rel.cluster;", has_side_effects=True)
+
+    emit()

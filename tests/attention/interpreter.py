@@ -1,4 +1,4 @@
-"""What the interpreter lacks for the attention kernels: views of other shapes in a `RefUnion`, and atomic adds.
+"""What the interpreter lacks for the attention kernels: views of other shapes in a `RefUnion`, atomic adds, votes.
 
 Races between views of different shapes go unnoticed.
 """
@@ -49,8 +49,10 @@ def _share_bytes(members, token, keys):
 def _add(token, key, transforms, value):
     memory, key = callbacks._get_shared_memory(), callbacks.HostAllocationKey.from_array(key)
     index = memory.access(key, jax.tree.map(int, transforms)).range
+    value = np.asarray(value)
     with memory.lock:
-        memory.mem[key][index] += np.asarray(value)
+        in_strips = memory.mem[key][index].ndim == 3
+        memory.mem[key][index] += value.reshape(64, -1, 8).swapaxes(0, 1) if in_strips else value
     return token
 
 
@@ -74,7 +76,9 @@ def _install():
         token = io_callback(share, callbacks.TOKEN_SHAPE_DTYPE, token, list(keys.values()))
         return token, jnp.stack([keys[view] for view in avals])
 
-    def interpret_atomic_add(self, eqn, token, read_inputs):
+    def interpret_ptx(self, eqn, token, read_inputs):
+        if eqn.params["mgpu_fn"].__name__ == "vote":  # The whole warpgroup votes as one warp.
+            return token, [jnp.any(read_inputs()[0])]
         if eqn.params["mgpu_fn"].__name__ != "add_pairs":
             return interpret_inline(self, eqn, token, read_inputs)
         key, value, *leaves = read_inputs()
@@ -82,4 +86,4 @@ def _install():
         return io_callback(_add, callbacks.TOKEN_SHAPE_DTYPE, token, key, transforms, value), []
 
     jaxpr_interpret.allocate_ref_union = allocate_views
-    jaxpr_interpret.JaxprInterpreter._interpret_inline_mgpu_p = interpret_atomic_add
+    jaxpr_interpret.JaxprInterpreter._interpret_inline_mgpu_p = interpret_ptx

@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 
 from jax_cluster._hardware import target_device
-from jax_cluster._ops.attention import backward_narrow, backward_query, backward_wide
+from jax_cluster._ops.attention import backward_narrow, backward_query, backward_rows, backward_wide
 from jax_cluster._ops.attention.gradients import Inputs
 from jax_cluster._ops.attention.key_jobs import Sums
 from jax_cluster._ops.attention.mask import Mask, Tiling
 from jax_cluster._ops.attention.operands import Operands, Options
 from jax_cluster._ops.attention.schedule import schedule
 from jax_cluster._ops.attention.softmax import Softmax
-from jax_cluster._ops.attention.tiles import PANEL, ROWS, STRIP, Tokens, pad_to, round_up
+from jax_cluster._ops.attention.tiles import PANEL, ROWS, STRIP, Tokens, round_up
 
 
 def backward(
@@ -30,24 +30,28 @@ def backward(
     kernel: Any = backward_narrow if max(H, value_dim) <= 2 * PANEL else backward_wide
     key_width, value_width, query_tile = kernel.widths(round_up(H, PANEL), round_up(value_dim, PANEL))
     tiling = Tiling(B, N, S, T, kernel.KEY_TILE, query_tile, keys_are_rows=True)
-    d_residual = jnp.where(residual == -jnp.inf, 0, 0.0 if d_residual is None else d_residual)
-    offsets = d_residual - _row_dots(output, d_output, operands.query_lengths)
+    softmax, lengths = Softmax.of(operands, options, tiling), operands.query_lengths
+    zero_panels = 0 if options.deterministic else key_width // PANEL
+    levels, offsets, zeros = backward_rows.prepare(
+        output, d_output, residual, d_residual, lengths, softmax, zero_panels
+    )
 
-    def inputs_for(tiling: Tiling, **how: Any) -> Inputs:
-        mask, softmax = Mask.of(operands, options, tiling), Softmax.of(operands, options, tiling)
-        query_tile, key_tile = tiling.orient(tiling.row_tile, tiling.column_tile)
-        levels = jnp.where(residual == -jnp.inf, jnp.inf, softmax.level_of(residual))
+    def inputs_for(softmax: Softmax, **how: Any) -> Inputs:
+        tiling = softmax.tiling
+        mask, (query_tile, key_tile) = (
+            Mask.of(operands, options, tiling),
+            tiling.orient(tiling.row_tile, tiling.column_tile),
+        )
+        summed_lengths = (
+            lengths if tiling.keys_are_rows else None
+        )  # Only sums over queries can spread their NaN.
         return Inputs(
-            query=Tokens.of(
-                operands.query, operands.query_lengths if tiling.keys_are_rows else None, query_tile, B
-            ),
+            query=Tokens.of(operands.query, summed_lengths, query_tile, B),
             key=Tokens.of(operands.key, operands.key_lengths, key_tile, B),
             value=Tokens.of(operands.value, operands.key_lengths, key_tile, B),
-            d_output=Tokens.of(
-                d_output, operands.query_lengths if tiling.keys_are_rows else None, query_tile, B
-            ),
-            levels=pad_to(levels, 2, query_tile, jnp.inf),
-            offsets=pad_to(offsets, 2, query_tile),
+            d_output=Tokens.of(d_output, summed_lengths, query_tile, B),
+            levels=levels,
+            offsets=offsets,
             mask=mask,
             softmax=softmax,
             schedule=schedule(mask, blocks=target_device().sm_count, **how),
@@ -56,82 +60,54 @@ def backward(
     bias_shape = _bias_sum_shape(operands.bias, tiling) if wants_bias else None
     owners = None
     if options.deterministic and bias_shape and (bias_shape[0] < B or bias_shape[1] < K):
-        owners = (
-            bias_shape[0],
-            min(bias_shape[1], K),
-        )  # One thread's additions to one address keep their order.
+        # One thread's additions to one address keep their order.
+        owners = bias_shape[0], min(bias_shape[1], K)
     streamed = N // K * T * (6 * H + 2 * value_dim)
-    inputs = inputs_for(tiling, heads=K, bytes_per_head=streamed, in_step=True, owners=owners)
-    panels = B * N * round_up(T, query_tile) // ROWS * key_width // PANEL
+    inputs = inputs_for(softmax, heads=K, bytes_per_head=streamed, in_step=True, owners=owners)
     sums = Sums(
-        query=None
-        if options.deterministic
-        else jax.new_ref(jnp.zeros((panels, *kernel.SUM_SHAPE), jnp.float32)),
+        query=None if zeros is None else jax.new_ref(zeros.reshape(-1, *kernel.SUM_SHAPE)),
         bias=None if bias_shape is None else jax.new_ref(jnp.zeros(bias_shape, jnp.float32)),
     )
     d_key, d_value = kernel.run(inputs, sums, key_width, value_width)
 
-    if options.deterministic:
+    if zeros is None:
         key_width = round_up(H, PANEL)
         tiling = Tiling(
             B, N, T, S, backward_query.query_tile(key_width, value_width), backward_query.KEY_TILE
         )
-        inputs = inputs_for(tiling, heads=N, bytes_per_head=2 * S * (H + value_dim) * K // N + 1)
+        streamed = 2 * S * (H + value_dim) * K // N
+        inputs = inputs_for(Softmax.of(operands, options, tiling), heads=N, bytes_per_head=streamed)
         query_sums = backward_query.run(inputs, key_width, value_width)
     else:
-        query_sums = jax.freeze(sums.query)
-    d_query, d_scale = _query_gradient(query_sums, key_width, operands, options)
+        query_sums = jax.freeze(sums.query).reshape(zeros.shape)
+    d_query = backward_rows.finish(query_sums, operands.query, lengths, softmax)
+    d_scale = None if operands.scale is None else _scale_gradient(query_sums, operands.query, lengths)
 
-    d_sink_logits = None
+    d_sinks = d_bias = None
     if operands.sinks is not None:
         sinks = _per_example(operands.sinks, B)[:, :, None]
-        d_sink_logits = jnp.where(residual == -jnp.inf, 0, jnp.exp(sinks - residual) * offsets)
-    d_bias = None
+        d_sinks = jnp.where(residual == -jnp.inf, 0, jnp.exp(sinks - residual) * offsets[:, :, :T])
     if bias_shape is not None:
         d_bias = _bias_gradient(jax.freeze(sums.bias), operands.bias)
     elif wants_bias:  # It shifts all of a query's logits, which is the residual's gradient less the sink's.
-        per_query = d_residual if d_sink_logits is None else d_residual - d_sink_logits
-        d_bias = _sum_to(per_query[..., None], operands.bias)
-    return (
-        d_query,
-        d_key,
-        d_value,
-        d_bias,
-        d_scale,
-        None if d_sink_logits is None else d_sink_logits.sum(axis=2),
-    )
+        per_query = jnp.where(residual == -jnp.inf, 0, 0.0 if d_residual is None else d_residual)
+        d_bias = _sum_to((per_query if d_sinks is None else per_query - d_sinks)[..., None], operands.bias)
+    return d_query, d_key, d_value, d_bias, d_scale, None if d_sinks is None else d_sinks.sum(axis=2)
 
 
 def _per_example(x: jax.Array, batch: int) -> jax.Array:
     return jnp.repeat(x, batch // len(x), axis=0)
 
 
-def _zero_past(x: jax.Array, lengths: jax.Array | None) -> jax.Array:
-    """`x` is [B, T, ...]."""
-    if lengths is None:
-        return x
-    inside = jnp.arange(x.shape[1]) < _per_example(lengths, len(x))[:, None]
-    return jnp.where(inside.reshape(inside.shape + (1,) * (x.ndim - 2)), x, 0)
-
-
-def _row_dots(a: jax.Array, b: jax.Array, lengths: jax.Array | None) -> jax.Array:
-    """[B, N, T], from two [B, T, N, H]."""
-    return _zero_past((a.astype(jnp.float32) * b.astype(jnp.float32)).sum(axis=3), lengths).transpose(0, 2, 1)
-
-
-def _query_gradient(
-    sums: jax.Array, width: int, operands: Operands, options: Options
-) -> tuple[jax.Array, Any]:
-    """dQ and the scale's gradient, from panels of strips."""
-    query = operands.query
+def _scale_gradient(sums: jax.Array, query: jax.Array, lengths: jax.Array | None) -> jax.Array:
+    """From the unscaled dQ, in panels of strips."""
     B, T, N, H = query.shape
-    strips = sums.reshape(B, N, -1, width // STRIP, ROWS, STRIP)
-    unscaled = strips.transpose(0, 2, 4, 1, 3, 5).reshape(B, -1, N, width)[:, :T, :, :H]
-    unscaled = _zero_past(unscaled, operands.query_lengths)
-    if operands.scale is None:
-        return (unscaled * options.scale).astype(query.dtype), None
-    d_scale = _row_dots(query, unscaled, operands.query_lengths).sum(axis=(1, 2))
-    return (unscaled * _per_example(operands.scale, B)[:, None, None, None]).astype(query.dtype), d_scale
+    strips = sums.reshape(*sums.shape[:3], -1, ROWS, STRIP)
+    unscaled = strips.transpose(0, 2, 4, 1, 3, 5).reshape(B, sums.shape[2] * ROWS, N, -1)[:, :T, :, :H]
+    per_query = (query.astype(jnp.float32) * unscaled).sum(axis=(2, 3))
+    return per_query.sum(
+        axis=1, where=None if lengths is None else jnp.arange(T) < _per_example(lengths, B)[:, None]
+    )
 
 
 def _bias_sum_shape(bias: jax.Array, tiling: Tiling) -> tuple[int, ...] | None:

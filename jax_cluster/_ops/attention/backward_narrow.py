@@ -135,11 +135,10 @@ class _Consumer:
         pl.when(i + 1 == jobs.steps(job))(lambda: jobs.values.release(turn))
 
         def start_key_products() -> int:
-            groups = jobs.d_outputs.weigh(value_sum, probabilities, slot) + jobs.queries.weigh(
-                key_sum, d_scores, slot
-            )
+            jobs.d_outputs.weigh(value_sum, probabilities, slot)
+            jobs.queries.weigh(key_sum, d_scores, slot)
             self.turns.give()
-            return groups
+            return 2
 
         if self.sums.query is None:
             self.turns.take()

@@ -8,7 +8,7 @@ Both consumers work on the same 64 keys, and each adds half of dQ's panels.
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ from jax_cluster._ops.attention.key_jobs import KeyJobs, Sums
 from jax_cluster._ops.attention.mask import Place
 from jax_cluster._ops.attention.roles import launch, run_roles
 from jax_cluster._ops.attention.schedule import Job
-from jax_cluster._ops.attention.tiles import MATRIX, PANEL, ROWS, STRIP, Staging, dot_rows, split_columns
+from jax_cluster._ops.attention.tiles import MATRIX, PANEL, ROWS, STRIP, Staging, dot_rows
 from jax_cluster.primitives import ptx
 from jax_cluster.primitives.scalar import Index, opaque_zero
 from jax_cluster.primitives.smem import Ref, tiled_smem
@@ -31,8 +31,8 @@ SUM_SHAPE = (PANEL // STRIP, ROWS, STRIP)
 
 
 def widths(key_width: int, value_width: int) -> tuple[int, int, int]:
-    """The key's and the value's width, and the query tile."""
-    return key_width, value_width, ROWS
+    """The key's and the value's width, and the query tile. Each consumer adds a panel of dQ, or two."""
+    return max(key_width, 3 * PANEL), value_width, ROWS
 
 
 def run(inputs: Inputs, sums: Sums, key_width: int, value_width: int) -> tuple[jax.Array, jax.Array]:
@@ -75,6 +75,11 @@ def _kernel(
     run_roles(2, jobs.producers, consume)
 
 
+class _Panel(NamedTuple):
+    number: jax.Array
+    values: jax.Array
+
+
 class _Consumers:
     """dP and dS have one buffer each: neither consumer writes again before it has had the other's answer."""
 
@@ -90,9 +95,15 @@ class _Consumers:
             job = jobs.job(turn)
             jobs.keys.wait(turn)
             jobs.values.wait(turn)
-            pl.loop(0, jobs.steps(job))(lambda i: take_step(job, jobs.place(job, i), first_step + i, total))
+            late = None
+            if self.sums.query is not None:
+                zeros = plgpu.layout_cast(jnp.zeros((ROWS, PANEL), jnp.float32), MATRIX)
+                late = _Panel(jobs.tile_number(jobs.place(job, 0)) * self.key_panels, zeros)
+            step = lambda i, late: take_step(job, jobs.place(job, i), first_step + i, total, late)
+            late = lax.fori_loop(0, jobs.steps(job), step, late)
             jobs.keys.release(turn)
             jobs.values.release(turn)
+            self.add_to_query(late)
             store(total[...], gradient, job)
             return first_step + jobs.steps(job)
 
@@ -103,19 +114,20 @@ class _Consumers:
 
         lax.fori_loop(0, jobs.count, with_sum, jnp.int32(0))
 
-    def value_step(self, job: Job, place: Place, step: jax.Array, value_sum: Ref) -> None:
+    def value_step(self, job: Job, place: Place, step: jax.Array, value_sum: Ref, late: Any) -> Any:
         jobs, inputs, zero, dtype = self.jobs, self.inputs, opaque_zero(step), self.d_scores.dtype
         slot = jobs.queries.slot(step) + zero
 
         def multiply(products: Ref) -> jax.Array:
             dot_rows(products, jobs.keys.panels(zero), jobs.queries.panels(slot))
+            self.add_to_query(late)
+            jobs.d_outputs.wait(step)  # A branch, which keeps the additions before the wait for the product.
             return products[...]
 
         jobs.queries.wait(step)
         bias = inputs.softmax.load_bias(place)
         products = pl.run_scoped(multiply, plgpu.ACC((ROWS, ROWS), jnp.float32))
         probabilities, slopes = inputs.probabilities(products, bias, jobs.levels(slot), place, job.spans)
-        jobs.d_outputs.wait(step)
         jobs.d_outputs.weigh(value_sum, probabilities.astype(dtype), slot)
         plgpu.barrier_wait(self.has_d_probabilities)
         cotangents = self.key_staging.read_strips()
@@ -127,15 +139,24 @@ class _Consumers:
             inputs.add_to_bias(self.sums.bias, probabilities * cotangents, place)
         plgpu.wgmma_wait(0)
         jobs.d_outputs.release(step)
-        self.add_to_query(place, zero, range(self.key_panels // 2, self.key_panels))
+        if late is None:
+            return None
+        if self.key_panels == 4:
+            self.add_to_query(self.query_panel(place, zero, 3))
+        late = self.query_panel(place, zero, 2)
+        return late._replace(
+            values=late.values + 0.0
+        )  # A copy: ptxas would await the next product to read it.
 
-    def key_step(self, job: Job, place: Place, step: jax.Array, key_sum: Ref) -> None:
+    def key_step(self, job: Job, place: Place, step: jax.Array, key_sum: Ref, late: Any) -> Any:
         jobs, zero = self.jobs, opaque_zero(step)
         slot = jobs.queries.slot(step) + zero
 
         def multiply(d_probabilities: Ref) -> jax.Array:
             d_probabilities[...] = jobs.offsets(slot)
             dot_rows(d_probabilities, jobs.values.panels(zero), jobs.d_outputs.panels(slot))
+            jobs.queries.wait(step)  # A branch, which keeps the additions behind the product.
+            self.add_to_query(late)
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # The last job's dK left through the same buffer.
             return d_probabilities[...]
 
@@ -143,28 +164,36 @@ class _Consumers:
         self.key_staging.write_strips(pl.run_scoped(multiply, plgpu.ACC((ROWS, ROWS), jnp.float32)))
         plgpu.barrier_arrive(self.has_d_probabilities)
         jobs.d_outputs.release(step)
-        jobs.queries.wait(step)
         plgpu.barrier_wait(self.has_d_scores)
-        jobs.queries.weigh(key_sum, plgpu.load(self.d_scores.at[0], layout=MATRIX), slot)
+        d_scores = plgpu.load(self.d_scores.at[0], layout=MATRIX)
+
+        def start_key_product() -> int:
+            jobs.queries.weigh(key_sum, d_scores, slot)
+            return 1
+
+        if late is None:
+            start_key_product()
+        else:
+            self.add_to_query(self.query_panel(place, zero, 0, start_key_product))
         plgpu.wgmma_wait(0)
         jobs.queries.release(step)
-        self.add_to_query(place, zero, range(self.key_panels // 2))
+        return None if late is None else self.query_panel(place, zero, 1)
 
-    def add_to_query(self, place: Place, zero: Index, panels: range) -> None:
-        """Straight from registers: no shared memory is left to stage it."""
-        if self.sums.query is None or not panels:
-            return
-        first = self.jobs.tile_number(place) * self.key_panels
+    def query_panel(self, place: Place, zero: Index, panel: int, meanwhile: Any = lambda: 0) -> _Panel:
+        """One panel of a step's dQ. `meanwhile()` starts more wgmma groups, and says how many."""
 
-        def multiply(*parts: Ref) -> None:
-            for panel, part in zip(panels, parts, strict=True):
-                plgpu.wgmma(part, self.d_scores.at[zero].transpose((1, 0)), self.jobs.keys.panel(zero, panel))
-            for panel, part in zip(panels, parts, strict=True):
-                values = plgpu.wgmma_accumulator_load(part, wait_n=panels[-1] - panel)
-                for i, strip in enumerate(split_columns(values, STRIP)):
-                    ptx.add_to_global(self.sums.query.at[first + panel, i], strip)
+        def multiply(part: Ref) -> jax.Array:
+            plgpu.wgmma(part, self.d_scores.at[zero].transpose((1, 0)), self.jobs.keys.panel(zero, panel))
+            return plgpu.wgmma_accumulator_load(part, wait_n=meanwhile())
 
-        pl.run_scoped(multiply, *[plgpu.ACC((ROWS, PANEL), jnp.float32)] * len(panels))
+        values = pl.run_scoped(multiply, plgpu.ACC((ROWS, PANEL), jnp.float32))
+        return _Panel(self.jobs.tile_number(place) * self.key_panels + panel, values)
+
+    def add_to_query(self, panel: _Panel | None) -> int:
+        """Straight from registers, since no shared memory is left. That is slow, so it runs under a product."""
+        if panel is not None:
+            ptx.add_to_global(self.sums.query.at[panel.number], panel.values)
+        return 0
 
     def store_value(self, total: jax.Array, d_value: Ref, job: Job) -> None:
         self.value_staging.store(total, d_value, job.batch, job.row, job.head)

@@ -1,6 +1,7 @@
 """The kernels' tiles and stages, and which calls they cannot take."""
 
 import dataclasses
+import functools
 
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
@@ -8,6 +9,7 @@ from jax.experimental import pallas as pl
 from jax_cluster._hardware import target_device
 from jax_cluster._ops.attention.operands import Operands, Options
 from jax_cluster._ops.attention.tiles import PANEL, ROWS, Staging, round_up
+from jax_cluster.primitives.cluster import resident_clusters
 
 _LARGEST_HEAD = 256
 _LONGEST = 1 << 29  # Sums of three positions must fit in an int32.
@@ -18,6 +20,7 @@ _CHOICES = {
     "key_splits": (1, 2, 3, 4, 5, 6, 7, 8),
 }
 _BARRIER_BYTES = 1024
+_NARROW_SPEEDS = {128: 1.0, 192: 1.17, 256: 1.08}  # Of each query tile, for heads up to 64.
 # For each number of consumer warpgroups: the registers of the producer's threads, and of the consumers'.
 REGISTERS = {1: None, 2: (24, 240), 3: (32, 160), 4: (24, 112)}
 
@@ -31,18 +34,24 @@ class AttentionConfig:
       key_tile: Keys in a step: 64, 128 or 192.
       stages: Tiles of keys, and of values, in the pipeline: 2 to 6.
       key_splits: Blocks in a cluster that divide one query tile's keys among them: 1 to 8.
+      multicast: Whether pairs of blocks share each load of keys and values. Not with `key_splits`.
     """
 
     query_tile: int | None = None
     key_tile: int | None = None
     stages: int | None = None
     key_splits: int | None = None
+    multicast: bool | None = None
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
             value = getattr(self, name)
             if value is not None and (type(value) is not int or value not in choices):
                 raise ValueError(f"{name} must be None or one of {choices}; got {value!r}")
+        if not isinstance(self.multicast, bool | None):
+            raise TypeError(f"multicast must be a bool or None; got {self.multicast!r}")
+        if self.multicast and (self.key_splits or 1) > 1:
+            raise ValueError(f"multicast needs key_splits of 1 or None; got {self.key_splits}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +65,8 @@ class Plan:
     stages: int
     query_stages: int
     key_splits: int
+    pairs: str | None  # Whether two blocks that multicast take adjacent "heads" or "rows".
+    has_bias: bool
 
     @property
     def consumers(self) -> int:
@@ -74,12 +85,22 @@ class Plan:
         return registers - self.value_width // 2 - self.key_tile * 3 // 4
 
     @property
+    def holds_queries(self) -> bool:
+        """Q as wgmma's register operand spares shared memory a third of its traffic."""
+        import os
+
+        if os.environ.get("X_QREGS") == "0":
+            return False
+        return self.spare_registers - self.key_width // 4 >= (80 if self.has_bias else 48)
+
+    @property
     def name(self) -> str:
-        return f"{self.query_tile}x{self.key_tile}_stages{self.stages}_splits{self.key_splits}"
+        cluster = "multicast" if self.pairs else f"splits{self.key_splits}"
+        return f"{self.query_tile}x{self.key_tile}_stages{self.stages}_{cluster}"
 
 
 def forward_plan(operands: Operands, options: Options) -> Plan:
-    (B, T, N, H), (_, S, _, value_dim) = operands.query.shape, operands.value.shape
+    (B, T, N, H), (_, S, K, value_dim) = operands.query.shape, operands.value.shape
     config, device = options.config or AttentionConfig(), target_device()
     key_width, value_width = round_up(H, PANEL), round_up(value_dim, PANEL)
 
@@ -89,28 +110,29 @@ def forward_plan(operands: Operands, options: Options) -> Plan:
     is_heavy = (
         operands.bias is not None and 1 not in operands.bias.shape[2:] and operands.bias.dtype.itemsize != 2
     )
-    key_tile = config.key_tile or (64 if max(key_width, value_width) > 128 or is_heavy or S <= 64 else 128)
-    key_splits = config.key_splits or _key_splits(
-        B * N * pl.cdiv(T, query_tile), _longest_span(operands, options) // key_tile
-    )
+    is_tight = max(key_width, value_width) > 128 or is_heavy or query_tile == 256
+    key_tile = config.key_tile or (64 if is_tight or S <= 64 else 128)
+    jobs, steps = B * N * pl.cdiv(T, query_tile), _longest_span(operands, options) // key_tile
+    key_splits = config.key_splits or (1 if config.multicast else _key_splits(jobs, steps))
+    pairs = ("heads" if N // K % 2 == 0 else "rows") if config.multicast else None
 
-    depths = [config.stages] if config.stages else [4, 3, 2]
+    shape = functools.partial(Plan, key_width, value_width, query_tile, key_tile)
     plans = [
-        Plan(key_width, value_width, query_tile, key_tile, stages, query_stages, key_splits)
+        shape(stages, query_stages, key_splits, pairs, has_bias=operands.bias is not None)
         for query_stages in (2, 1)
-        for stages in depths
+        for stages in ([config.stages] if config.stages else [4, 3, 2])
     ]
     return next((plan for plan in plans if plan.shared_memory <= device.shared_memory_per_block), plans[-1])
 
 
-def _query_tile(queries: int, heads: int, may_take_three: bool) -> int:
+def _query_tile(queries: int, heads: int, may_take_more: bool) -> int:
     if queries <= ROWS:
         return ROWS
 
-    def time(tile: int, speed: float) -> float:
-        return pl.cdiv(heads * pl.cdiv(queries, tile), target_device().sm_count) * tile / speed
+    def time(tile: int) -> float:
+        return pl.cdiv(heads * pl.cdiv(queries, tile), target_device().sm_count) * tile / _NARROW_SPEEDS[tile]
 
-    return 192 if may_take_three and time(192, 1.15) < time(128, 1.0) else 128
+    return min(_NARROW_SPEEDS, key=time) if may_take_more else 128
 
 
 def _longest_span(operands: Operands, options: Options) -> int:
@@ -121,9 +143,7 @@ def _longest_span(operands: Operands, options: Options) -> int:
 
 def _key_splits(jobs: int, steps: int) -> int:
     """As many as fit on the chip at once, and leave each block enough steps to pay for the merge."""
-    sm_count = target_device().sm_count
-    # A cluster must fit in one GPC, so large ones strand some SMs.
-    fitting = [size for size in range(2, 9) if jobs * size <= (sm_count if size == 2 else sm_count * 7 // 8)]
+    fitting = [size for size in range(2, 9) if jobs <= resident_clusters(target_device(), size)]
     return max((size for size in fitting if steps >= 4 * size), default=1)
 
 

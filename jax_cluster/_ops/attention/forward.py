@@ -5,7 +5,6 @@ output product of the tile before, and runs its softmax under the latter. That h
 """
 
 import functools
-import os
 from typing import Any, NamedTuple
 
 import jax
@@ -21,9 +20,10 @@ from jax_cluster._ops.attention.mask import Mask, Place, Tiling
 from jax_cluster._ops.attention.operands import Operands, Options
 from jax_cluster._ops.attention.roles import launch, load_column_tiles, load_row_tiles, run_roles
 from jax_cluster._ops.attention.schedule import Job, Schedule, schedule
-from jax_cluster._ops.attention.softmax import Running, Softmax
+from jax_cluster._ops.attention.softmax import Softmax
 from jax_cluster._ops.attention.tiles import (
     MATRIX,
+    PANEL,
     ROWS,
     Staging,
     TileRing,
@@ -32,9 +32,15 @@ from jax_cluster._ops.attention.tiles import (
     dot_rows,
     entry,
     round_up,
+    strip_sum,
 )
+from jax_cluster.primitives import ptx
+from jax_cluster.primitives.cluster import resident_clusters
 from jax_cluster.primitives.smem import Ref
 from jax_cluster.primitives.turns import Turns
+
+_PAIR = "pair"
+_NO_SUM = 1  # The bits of a denormal number, which no sum of exponentials has.
 
 
 class _Inputs(NamedTuple):
@@ -45,6 +51,15 @@ class _Inputs(NamedTuple):
     mask: Mask
     softmax: Softmax
     schedule: Schedule
+
+
+class _Carry(NamedTuple):
+    """What a step hands to the next."""
+
+    held_queries: Any  # The panels of Q, if the plan keeps them in registers.
+    weights: jax.Array  # Their output product is still due.
+    level: jax.Array  # [64]
+    sums: jax.Array  # [64, 8]: each thread keeps its own part of a row's sum until the end.
 
 
 class _Block(NamedTuple):
@@ -64,8 +79,16 @@ class _Block(NamedTuple):
     def job_count(self) -> jax.Array:
         return self.inputs.schedule.counts[lax.axis_index("block")]
 
+    def whole_job(self, turn: Any) -> Job:
+        job, plan = self.inputs.schedule.job(lax.axis_index("block"), turn), self.plan
+        if plan.pairs == "heads":
+            return job._replace(head=2 * job.head + lax.axis_index(_PAIR))
+        if plan.pairs == "rows":
+            return job._replace(row=job.row + plan.query_tile * lax.axis_index(_PAIR))
+        return job
+
     def job(self, turn: Any) -> Job:
-        job = self.inputs.schedule.job(lax.axis_index("block"), turn)
+        job = self.whole_job(turn)
         return job if self.plan.key_splits == 1 else split.share_of(job, self.plan.key_splits)
 
 
@@ -73,9 +96,13 @@ def forward(operands: Operands, options: Options) -> tuple[jax.Array, jax.Array]
     """The output [B, T, N, Hv] and the log-sum-exp [B, N, T]."""
     (B, T, N, H), (_, S, K, value_dim) = operands.query.shape, operands.value.shape
     dtype, plan = operands.query.dtype, forward_plan(operands, options)
-    tiling = Tiling(B, N, T, S, plan.query_tile, plan.key_tile)
-    mask = Mask.of(operands, options, tiling)
-    blocks = target_device().sm_count if plan.key_splits == 1 else B * N * len(tiling.first_rows)
+    tiling = Tiling(B, N, T, S, plan.query_tile * (2 if plan.pairs == "rows" else 1), plan.key_tile)
+    mask, heads = Mask.of(operands, options, tiling), N // 2 if plan.pairs == "heads" else N
+    if plan.key_splits > 1:
+        cluster, clusters = {split.AXIS: plan.key_splits}, B * N * len(tiling.first_rows)
+    else:
+        cluster = {_PAIR: 2} if plan.pairs else {}
+        clusters = resident_clusters(target_device(), cluster.get(_PAIR, 1))
     inputs = _Inputs(
         query=Tokens.of(operands.query, None, plan.query_tile, B),
         key=Tokens.of(operands.key, operands.key_lengths, plan.key_tile, B),
@@ -83,28 +110,26 @@ def forward(operands: Operands, options: Options) -> tuple[jax.Array, jax.Array]
         sinks=operands.sinks,
         mask=mask,
         softmax=Softmax.of(operands, options, tiling),
-        schedule=schedule(mask, heads=N, blocks=blocks, bytes_per_head=2 * S * (H + value_dim) * K // N + 1),
+        schedule=schedule(
+            mask, heads=heads, blocks=clusters, bytes_per_head=2 * S * (H + value_dim) * K // heads
+        ),
     )
     ring = functools.partial(TileRing.scratch, dtype=dtype, consumers=plan.consumers)
+    shared_ring = functools.partial(ring, plan.stages, plan.key_tile, cluster_axis=plan.pairs and _PAIR)
     output, residual = launch(
         functools.partial(_kernel, plan),
         name=f"forward_{plan.name}",
         consumers=plan.consumers,
         blocks=inputs.schedule.blocks,
-        cluster={split.AXIS: plan.key_splits} if plan.key_splits > 1 else {},
+        cluster=cluster,
         results=(
             jax.ShapeDtypeStruct((B, T, N, value_dim), dtype),
             jax.ShapeDtypeStruct((B, N, round_up(T, ROWS)), jnp.float32),
         ),
         scratch=(
             ring(plan.query_stages, plan.query_tile, plan.key_width, block_rows=ROWS),
-            ring(plan.stages, plan.key_tile, plan.key_width),
-            ring(
-                plan.stages,
-                plan.key_tile,
-                plan.value_width,
-                block_rows=ROWS if plan.value_width > ROWS else None,
-            ),
+            shared_ring(plan.key_width),
+            shared_ring(plan.value_width, block_rows=ROWS if plan.value_width > PANEL else None),
             Staging.scratch(plan.consumers, dtype),
             split.scratch(plan.consumers) if plan.key_splits > 1 else None,
         ),
@@ -114,15 +139,14 @@ def forward(operands: Operands, options: Options) -> tuple[jax.Array, jax.Array]
 
 def _kernel(plan: Plan, inputs: _Inputs, output: Ref, residual: Ref, *scratch: Any) -> None:
     queries, keys, values, staging, merge = scratch
-    block = _Block(
-        plan, inputs, output, residual, TileRing(queries), TileRing(keys), TileRing(values), staging, merge
-    )
+    rings = TileRing(queries), *(TileRing(ring, plan.pairs and _PAIR) for ring in (keys, values))
+    block = _Block(plan, inputs, output, residual, *rings, staging, merge)
     jobs, heads = (block.job, block.job_count), inputs.mask.tiling.heads
     run_roles(
         plan.consumers,
         producers=[
-            lambda: block.keys.pass_by(load_column_tiles(block.keys, inputs.key, *jobs, heads)),
-            lambda: load_column_tiles(block.values, inputs.value, *jobs, heads),
+            lambda: block.keys.close(load_column_tiles(block.keys, inputs.key, *jobs, heads)),
+            lambda: block.values.close(load_column_tiles(block.values, inputs.value, *jobs, heads)),
             lambda: load_row_tiles(block.queries, inputs.query, *jobs),
         ],
         consume=lambda warpgroup: pl.run_scoped(
@@ -147,108 +171,120 @@ class _Consumer:
             ring.open()
         block.keys.wait(0)
         zero = jnp.int32(0)
-        lax.fori_loop(0, block.job_count, self.run_job, (zero, *self.open_job(zero, zero, None)))
+        lax.fori_loop(0, block.job_count, self.run_job, (zero, self.open_job(zero, zero, None)))
         self.turns.close()
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-    def open_job(self, turn: jax.Array, step: jax.Array, pending: Any) -> tuple[jax.Array, Running]:
+    def open_job(self, turn: jax.Array, step: jax.Array, pending: Any) -> _Carry:
         """A job's first step, which also completes the previous job's output."""
-        job = self.block.job(turn)
-        self.block.queries.wait(turn)
-        return self.step(
-            turn, job, self.query(turn), step, job.spans.start, pending, self.softmax.lowest_level()
+        block, job = self.block, self.block.job(turn)
+        block.queries.wait(turn)
+        held = None
+        if block.plan.holds_queries:
+            held = [plgpu.load(panel, layout=MATRIX) for panel in self.query_panels(turn)]
+        scores = self.start_step(turn, job, held, step, job.spans.start, pending)
+        level = self.softmax.highest_level(scores, self.softmax.lowest_level())
+        weights, sums = self.end_step(step, scores, level, pending)
+        if block.plan.holds_queries:
+            plgpu.commit_smem()  # Orders our reads before the TMA that refills the slot.
+            block.queries.release(turn)
+        return _Carry(held, weights, level, sums)
+
+    def further_step(
+        self, turn: jax.Array, job: Job, first_step: jax.Array, i: jax.Array, carry: _Carry
+    ) -> _Carry:
+        step, softmax = first_step + i, self.softmax
+        scores = self.start_step(turn, job, carry.held_queries, step, job.spans.start + i, carry.weights)
+        rises = softmax.outgrows(scores, carry.level)
+        level = lax.cond(rises, lambda: softmax.highest_level(scores, carry.level), lambda: carry.level)
+        weights, sums = self.end_step(step, scores, level, carry.weights)
+
+        def rescale(totals: list[jax.Array]) -> list[jax.Array]:
+            shrink = softmax.ratio(carry.level, level)
+            return [total * across(shrink, total.shape[1]) for total in totals]
+
+        self.accumulator[...], earlier = lax.cond(
+            rises, rescale, lambda x: x, [self.weighted_values(), carry.sums]
         )
+        return _Carry(carry.held_queries, weights, level, earlier + sums)
 
-    def query(self, turn):
-        panels = self.block.queries.panels(self.block.queries.slot(turn), self.warpgroup)
-        return [plgpu.load(p, layout=MATRIX) for p in panels] if os.environ.get("X_QREGS") == "1" else panels
-
-    def run_job(self, turn: jax.Array, carry: tuple[jax.Array, jax.Array, Running]) -> Any:
-        first_step, weights, running = carry
-        job, query = self.block.job(turn), self.query(turn)
-
-        def further_step(i: jax.Array, carry: tuple[jax.Array, Running]) -> tuple[jax.Array, Running]:
-            pending, running = carry
-            weights, tile = self.step(
-                turn, job, query, first_step + i, job.spans.start + i, pending, running.level
-            )
-            running, shrink = self.softmax.combine(running, tile)
-            self.accumulator[...] = self.weighted_values() * across(shrink, self.accumulator.shape[1])
-            return weights, running
-
-        weights, running = lax.fori_loop(1, job.steps, further_step, (weights, running))
+    def run_job(self, turn: jax.Array, state: tuple[jax.Array, _Carry]) -> tuple[jax.Array, _Carry]:
+        (first_step, carry), job = state, self.block.job(turn)
+        carry = lax.fori_loop(
+            1, job.steps, functools.partial(self.further_step, turn, job, first_step), carry
+        )
         step = first_step + job.steps
-        if os.environ.get("X_QREGS") == "1":
-            plgpu.commit_smem()
-            self.block.queries.release(turn)
 
-        def drain() -> tuple[jax.Array, Running]:
-            self.start_output_product(step - 1, weights)
+        def drain() -> _Carry:
+            self.start_output_product(step - 1, carry.weights)
             plgpu.wgmma_wait(0)
-            return weights, running
+            self.block.values.release(step - 1)
+            return carry
 
         if self.block.plan.key_splits > 1:
             following = drain()
         else:
-            following = lax.cond(
-                turn + 1 < self.block.job_count, lambda: self.open_job(turn + 1, step, weights), drain
-            )
-        self.finish(turn, running)
+            has_next = turn + 1 < self.block.job_count
+            following = lax.cond(has_next, lambda: self.open_job(turn + 1, step, carry.weights), drain)
+        self.finish(turn, carry)
         self.accumulator[...] = plgpu.layout_cast(jnp.zeros(self.accumulator.shape, jnp.float32), MATRIX)
-        return step, *following
+        return step, following
+
+    def query_panels(self, turn: jax.Array) -> list[Ref]:
+        return self.block.queries.panels(self.block.queries.slot(turn), self.warpgroup)
 
     def weighted_values(self) -> jax.Array:
         return plgpu.wgmma_accumulator_load(self.accumulator, wait_n=None)
 
-    def start_output_product(self, step: jax.Array, weights: jax.Array) -> int:
+    def start_output_product(self, step: jax.Array, weights: jax.Array) -> None:
         self.block.values.wait(step)
-        return self.block.values.weigh(self.accumulator, weights, self.block.values.slot(step))
+        self.block.values.weigh(self.accumulator, weights, self.block.values.slot(step))
 
-    def step(
-        self,
-        turn: jax.Array,
-        job: Job,
-        query,
-        step: jax.Array,
-        tile: jax.Array,
-        pending: Any,
-        level: jax.Array,
-    ) -> tuple[jax.Array, Running]:
-        """Weighs one key tile, and adds the `pending` weights' values to the output. Leaves nothing in flight."""
+    def start_step(
+        self, turn: jax.Array, job: Job, held_queries: Any, step: jax.Array, tile: jax.Array, pending: Any
+    ) -> jax.Array:
+        """One key tile's masked scores. The output product of the `pending` weights is left in flight."""
         block = self.block
         place = Place(job.batch, job.head, jnp.maximum(job.row + self.warpgroup * ROWS, 0), tile)
 
         def multiply(products: Ref) -> jax.Array:
-            dot_rows(products, query, block.keys.panels(block.keys.slot(step)))
-            later = 0 if pending is None else self.start_output_product(step - 1, pending)
-            self.turns.give()
-            return plgpu.wgmma_accumulator_load(
-                products, wait_n=later if os.environ.get("X_OVERLAP", "1") == "1" else 0
+            dot_rows(
+                products, held_queries or self.query_panels(turn), block.keys.panels(block.keys.slot(step))
             )
+            if pending is not None:
+                self.start_output_product(step - 1, pending)
+            self.turns.give()
+            return plgpu.wgmma_accumulator_load(products, wait_n=int(pending is not None))
 
         bias = self.softmax.load_bias(place)
         self.turns.take()
         products = pl.run_scoped(multiply, plgpu.ACC((ROWS, block.plan.key_tile), jnp.float32))
         block.keys.release(step)
-        if os.environ.get("X_QREGS") != "1":
+        if held_queries is None:
             pl.when(tile + 1 == job.spans.stop)(lambda: block.queries.release(turn))
         scores, _ = self.softmax.scores(products, bias, place)
-        weights, running = self.softmax.weigh_tile(block.inputs.mask.apply(scores, place, job.spans), level)
-        weights, sums = lax.optimization_barrier(
-            (weights, running.sums)
-        )  # Or LLVM sinks them below the wait.
-        block.keys.wait(
-            step + 1
-        )  # Here because it is a branch, across which ptxas cannot lift the next wait.
+        return block.inputs.mask.apply(scores, place, job.spans)
+
+    def end_step(
+        self, step: jax.Array, scores: jax.Array, level: jax.Array, pending: Any
+    ) -> tuple[jax.Array, jax.Array]:
+        """The tile's weights and their sums. Nothing is in flight afterwards."""
+        weights = self.softmax.weights(scores, across(level, scores.shape[1]))
+        sums = strip_sum(weights)
+        # ptxas would put the exponentials after the wait for the product, and lose the overlap. So the wait
+        # for the next keys, which is a branch, stands between them and seems to need their sums.
+        never = ptx.any_in_warp(lax.bitcast_convert_type(sums, jnp.int32) == _NO_SUM)
+        self.block.keys.wait(step + 1 + never.astype(jnp.int32))
         if pending is not None:
             plgpu.wgmma_wait(0)
-            block.values.release(step - 1)
-        weights = lax.optimization_barrier(weights.astype(block.output.dtype))  # Or the loops carry float32.
-        return weights, running._replace(sums=sums)
+            self.block.values.release(step - 1)
+        return lax.optimization_barrier(
+            weights.astype(self.block.output.dtype)
+        ), sums  # Or loops carry float32.
 
-    def finish(self, turn: jax.Array, running: Running) -> None:
+    def finish(self, turn: jax.Array, carry: _Carry) -> None:
         block, sinks = self.block, self.block.inputs.sinks
-        job = block.inputs.schedule.job(lax.axis_index("block"), turn)
+        job = block.whole_job(turn)
         row = job.row + self.warpgroup * ROWS
 
         def write(weighted: jax.Array, level: jax.Array, total: jax.Array) -> None:
@@ -259,7 +295,7 @@ class _Consumer:
             )
             block.residual[job.batch, job.head, pl.ds(row, ROWS)] = log_sum
 
-        partial, writes = (self.weighted_values(), running.level, running.sums.sum(axis=1)), row >= 0
+        partial, writes = (self.weighted_values(), carry.level, carry.sums.sum(axis=1)), row >= 0
         if block.plan.key_splits > 1:
             merger = split.Merger(
                 block.merge, self.staging, self.softmax, self.warpgroup, block.plan.key_splits

@@ -6,7 +6,6 @@ streamed operands fit in L2.
 
 import dataclasses
 import heapq
-import os
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 
+from jax_cluster._hardware import target_device
 from jax_cluster._ops.attention.mask import Mask, Spans
 from jax_cluster.primitives.scalar import Index
 
@@ -75,7 +75,7 @@ def schedule(
     shape = (tiling.batch, heads, len(tiling.first_rows))
     total = int(np.prod(shape))
     blocks = min(blocks, total)
-    section = max(1, int(os.environ.get("X_L2", 16)) * 2**20 // bytes_per_head)
+    section = max(1, target_device().l2_bytes // 3 // max(bytes_per_head, 1))
     costs = spans.stop - spans.start
 
     reverse = np.full(shape[2], in_step)
@@ -83,12 +83,7 @@ def schedule(
         order, counts = _by_owner(shape, owners, blocks)
     elif not mask.is_static or total > _MOST_JOBS_TO_BALANCE:
         order, counts = _snake(xp, costs, shape, section, blocks)
-    elif (
-        in_step
-        and os.environ.get("X_PAIR", "1") == "1"
-        and _pairs_cost_the_same(costs[0, 0])
-        and total >= 4 * blocks
-    ):
+    elif in_step and section <= 1 and _pairs_cost_the_same(costs[0, 0]) and _fills_waves(total // 2, blocks):
         order, counts = _in_pairs(shape, blocks)
         reverse = np.arange(shape[2]) < shape[2] // 2
     else:
@@ -128,6 +123,10 @@ def _longest_first(costs: np.ndarray, total: int, section: int, blocks: int) -> 
         lists[block].append(job)
         heapq.heapreplace(loads, (load + cost + _JOB_OVERHEAD, block))
     return _table(lists)
+
+
+def _fills_waves(jobs: int, blocks: int) -> bool:
+    return jobs >= 0.9 * pl.cdiv(jobs, blocks) * blocks
 
 
 def _pairs_cost_the_same(costs: np.ndarray) -> bool:

@@ -1,11 +1,13 @@
 """From the products of queries and keys to probabilities: scale, soft cap, bias and the online softmax."""
 
 import dataclasses
+import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -20,18 +22,13 @@ from jax_cluster._ops.attention.tiles import (
     across,
     down,
     entry,
-    strip_sum,
+    split_columns,
 )
+from jax_cluster.primitives import ptx
 
 _LOG2_E = math.log2(math.e)
+_HEADROOM = 8  # Rescaling only when needed is from FlashAttention-4 (Zadouri et al.).
 _LOWEST = float(jnp.finfo(jnp.float32).min)  # Below every visible logit, yet `-inf - _LOWEST` is no NaN.
-
-
-class Running(NamedTuple):
-    """The state of an online softmax. Each thread keeps its own part of a row's sum until the end."""
-
-    level: jax.Array  # [64]
-    sums: jax.Array  # [64, 8]
 
 
 @jax.tree_util.register_dataclass
@@ -114,31 +111,37 @@ class Softmax:
         """What turns weights relative to `level` into weights relative to `reference`."""
         return jnp.exp2(_times(level - reference, self._after))
 
-    def level_of(self, logit: jax.Array) -> jax.Array:
-        return _times(logit, _LOG2_E / self._after)
+    @property
+    def level_per_logit(self) -> float:
+        return _LOG2_E / self._after
+
+    def without_bias(self) -> "Softmax":
+        return dataclasses.replace(self, bias=None)
 
     @staticmethod
     def lowest_level() -> jax.Array:
         return plgpu.layout_cast(jnp.full((ROWS,), _LOWEST, jnp.float32), PER_ROW)
 
-    def weigh_tile(self, scores: jax.Array, level: jax.Array) -> tuple[jax.Array, Running]:
-        """A tile's weights, relative to the highest level so far, and their own sums."""
-        level = jnp.maximum(level, _times(scores.max(axis=1), self._before))
-        weights = self.weights(scores, across(level, scores.shape[1]))
-        return weights, Running(level, strip_sum(weights))
+    def highest_level(self, scores: jax.Array, level: jax.Array) -> jax.Array:
+        return jnp.maximum(level, _times(scores.max(axis=1), self._before))
 
-    def combine(self, earlier: Running, tile: Running) -> tuple[Running, jax.Array]:
-        """The state after a further tile, and the factor by which earlier weights shrink."""
-        shrink = self.ratio(earlier.level, tile.level)
-        return Running(tile.level, earlier.sums * across(shrink, STRIP) + tile.sums), shrink
+    def outgrows(self, scores: jax.Array, level: jax.Array) -> jax.Array:
+        """Whether a weight of this warp might exceed `2**_HEADROOM`. Until then the level can stay.
+
+        Positive floats are ordered like their bits, and an integer maximum takes three operands at once.
+        """
+        bits = split_columns(lax.bitcast_convert_type(scores, jnp.int32), STRIP)
+        bound = lax.bitcast_convert_type(functools.reduce(jnp.maximum, bits, 0), jnp.float32)
+        return ptx.any_in_warp(_times(bound, self._before) > across(level + _HEADROOM / self._after, STRIP))
 
     def normalise(self, level: jax.Array, total: jax.Array, sink: Any) -> tuple[jax.Array, jax.Array]:
         """The factor that turns weights into probabilities (0 for a row with no key), and the log-sum-exp."""
         shrink: Any = 1.0
         if sink is not None:
-            top = jnp.maximum(level, self.level_of(sink))
+            sink = _times(sink, self.level_per_logit)
+            top = jnp.maximum(level, sink)
             shrink = self.ratio(level, top)
-            level, total = top, total * shrink + self.ratio(self.level_of(sink), top)
+            level, total = top, total * shrink + self.ratio(sink, top)
         factor = jnp.where(total == 0, 0.0, shrink / total)
         return factor, _times(level, self._after / _LOG2_E) + jnp.log(total)
 

@@ -33,9 +33,6 @@ COMPILER_PARAMS = plgpu.CompilerParams(
     reduction_scratch_bytes=0,
 )
 _SWIZZLE = plgpu.SwizzleTransform(SWIZZLE_BYTES)
-import os
-
-_PANELWISE = lambda: os.environ.get("X_PANELWISE") == "1"
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -110,6 +107,7 @@ class TileRing(Ring):
         consumers: int,
         block_rows: int | None = None,
         extra_copies: int = 0,
+        cluster_axis: str | None = None,
     ) -> Any:
         """Only tiles with one panel, or with blocks of 64 rows, can be the right operand of `weigh`."""
         block_rows = block_rows or rows
@@ -121,11 +119,12 @@ class TileRing(Ring):
                 (stages, rows, width), dtype, transforms=(plgpu.TilingTransform((ROWS, PANEL)), _SWIZZLE)
             ),
         )
-        return views, Ring.barriers(stages, consumers=consumers, copies=shape[1] * shape[2] + extra_copies)
+        copies = shape[1] * shape[2] + extra_copies
+        return views, Ring.barriers(stages, consumers=consumers, copies=copies, cluster_axis=cluster_axis)
 
-    def __init__(self, scratch: Any) -> None:
+    def __init__(self, scratch: Any, cluster_axis: str | None = None) -> None:
         (self._for_tma, self._for_wgmma, self._whole), barriers = scratch
-        super().__init__(barriers)
+        super().__init__(barriers, cluster_axis)
         _, self._blocks, self._panels, self._block_rows, _ = self._for_tma.shape
         self.rows: int = self._blocks * self._block_rows
 
@@ -139,7 +138,8 @@ class TileRing(Ring):
                 rows = pl.ds(jnp.int32(first_row) + block * self._block_rows, self._block_rows)
                 for panel in range(self._panels):
                     part = source.at[example, rows, head, _panel_columns(panel)]
-                    plgpu.copy_gmem_to_smem(part, self._for_tma.at[slot, block, panel], arrived)
+                    destination = self._for_tma.at[slot, block, panel]
+                    plgpu.copy_gmem_to_smem(part, destination, arrived, collective_axes=self._cluster_axis)
 
         if tokens.lengths is None:
             copy(tokens.array, row)
@@ -156,11 +156,14 @@ class TileRing(Ring):
             for panel in range(self._panels):
                 plgpu.async_prefetch(tokens.array.at[example, rows, head, _panel_columns(panel)])
 
-    def pass_by(self, item: Index) -> None:
-        """Completes an item without data, for consumers that look one item ahead."""
-        arrived = self.acquire(item)
+    def close(self, items: Index) -> None:
+        """Completes one more item, without data, for consumers that look ahead. Then drains the ring."""
+        arrived = self.acquire(items)
         for _ in range(self._blocks * self._panels):
             plgpu.barrier_arrive(arrived)
+        if self._cluster_axis is not None:  # A block must outlive its peer's arrivals on its barriers.
+            for ahead in range(1, self.stages):
+                self.acquire(items + ahead)
 
     def panels(self, slot: Index, block: Index = 0) -> list[Ref]:
         return [self.panel(slot, panel, block) for panel in range(self._panels)]
@@ -168,19 +171,9 @@ class TileRing(Ring):
     def panel(self, slot: Index, panel: Index, block: Index = 0) -> Ref:
         return self._for_wgmma.at[slot, block, panel]
 
-    def weigh(self, accumulator: Ref, weights: jax.Array, slot: Index) -> int:
+    def weigh(self, accumulator: Ref, weights: jax.Array, slot: Index) -> None:
         """Starts `accumulator += weights @ tile`, as one wgmma group."""
-        if _PANELWISE():
-            for block in range(self._blocks):
-                for p in range(self._panels):
-                    plgpu.wgmma(
-                        accumulator.at[:, p * 64 : p * 64 + 64],
-                        weights[:, block * self._block_rows : (block + 1) * self._block_rows],
-                        self.panel(slot, p, block),
-                    )
-            return self._blocks * self._panels
         plgpu.wgmma(accumulator, weights, self._whole.at[slot])
-        return 1
 
 
 def _panel_columns(panel: Index) -> Any:

@@ -1,0 +1,197 @@
+"""Times attention beside cuDNN, FlashAttention-3 and tokamax: `python -m benchmarks.attention [table ...]`."""
+
+import argparse
+import concurrent.futures
+import dataclasses
+import functools
+import importlib.util
+import multiprocessing
+import os
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Several processes share the GPU.
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_cluster
+from benchmarks import results, timer
+
+ours = functools.partial(jax_cluster.dot_product_attention, implementation="kernel")
+FORWARD, BOTH = "Attention, forward", "Attention, forward and backward"
+OPTIONS = "Attention options, forward and backward"
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    B: int
+    T: int
+    N: int
+    H: int
+    causal: bool = False
+    K: int | None = None
+    S: int | None = None
+    window: int | None = None
+
+    def __str__(self) -> str:
+        sizes = [f"{name}{size}" for name in "BTSNKH" if (size := getattr(self, name))]
+        return " ".join(sizes + ["causal"] * self.causal + [f"window {self.window}"] * bool(self.window))
+
+    @property
+    def arrays(self) -> list[tuple[int, ...]]:
+        """Query, key, value and the output's cotangent."""
+        queries, keys = (self.B, self.T, self.N, self.H), (self.B, self.S or self.T, self.K or self.N, self.H)
+        return [queries, keys, keys, queries]
+
+    @property
+    def flops(self) -> int:
+        keys = self.window or (self.S or self.T) // (2 if self.causal else 1)
+        return 4 * self.B * self.T * keys * self.N * self.H
+
+
+LLAMA = Shape(2, 8192, 32, 128, causal=True, K=8)
+CORE = [
+    Shape(2, 4096, 8, 64),
+    Shape(4, 4096, 32, 64, causal=True),
+    Shape(4, 4096, 16, 128),
+    Shape(16, 1024, 16, 128, causal=True),
+    LLAMA,
+    Shape(1, 16384, 16, 128),
+    Shape(2, 8192, 8, 256, causal=True),
+]
+OTHERS = [Shape(1, 512, 8, 128, S=32768), Shape(1, 16384, 32, 128, causal=True, K=8, window=1024)]
+
+
+def contenders(shape: Shape) -> dict[str, Callable[..., jax.Array]]:
+    options: dict[str, Any] = {"is_causal": shape.causal}
+    if shape.window:
+        options["local_window_size"] = (shape.window - 1, 0)
+    found: dict[str, Callable[..., jax.Array]] = {
+        "ours": functools.partial(ours, **options),
+        "cuDNN": functools.partial(jax.nn.dot_product_attention, implementation="cudnn", **options),
+    }
+    if importlib.util.find_spec("flash_attn3_jax") and shape.H <= 128 and not shape.window:
+        import flash_attn3_jax
+
+        found["FA3"] = functools.partial(flash_attn3_jax.flash_mha, is_causal=shape.causal)
+    if importlib.util.find_spec("tokamax"):
+        import tokamax
+        from absl import flags
+
+        flags.FLAGS(["benchmark"])
+        found["tokamax"] = functools.partial(
+            tokamax.dot_product_attention, implementation="mosaic", **options
+        )
+    return found
+
+
+def forward(attend: Callable[..., jax.Array]) -> Any:
+    return jax.jit(lambda q, k, v, _: attend(q, k, v))
+
+
+def forward_and_backward(attend: Callable[..., jax.Array]) -> Any:
+    """Further arrays go to `attend` by keyword. Those of floating point are differentiated."""
+
+    def run(q: jax.Array, k: jax.Array, v: jax.Array, d_output: jax.Array, arrays: Any = None) -> Any:
+        arrays = arrays or {}
+        floats = {name: x for name, x in arrays.items() if jnp.issubdtype(x.dtype, jnp.floating)}
+        output, pull_back = jax.vjp(
+            lambda q, k, v, floats: attend(q, k, v, **arrays | floats), q, k, v, floats
+        )
+        return output, pull_back(d_output)
+
+    return jax.jit(run)
+
+
+def operands(shape: Shape) -> list[jax.Array]:
+    return [timer.normal(seed, dims) for seed, dims in enumerate(shape.arrays)]
+
+
+def beside_peers(shape: Shape, rounds: int) -> dict[str, float]:
+    """Returns our speed in each pass, relative to the fastest peer."""
+    args, attends = operands(shape), contenders(shape)
+    passes = {FORWARD: (forward, "forward", 1), BOTH: (forward_and_backward, "forward and backward", 3.5)}
+    compiled = {
+        f"{table}/{name}": (build(attend).lower(*args).compile(), args)
+        for table, (build, _, _) in passes.items()
+        for name, attend in attends.items()
+    }
+    times, ratios = timer.microseconds(compiled, rounds=rounds, calls=3), {}
+    for table, (_, suffix, work) in passes.items():
+        row = {name: times[f"{table}/{name}"] for name in attends}
+        results.record("attention", table, f"{shape}, {suffix}", row, flops=int(work * shape.flops))
+        ratios[table] = min(time for name, time in row.items() if name != "ours") / row["ours"]
+    return ratios if shape in CORE else {}
+
+
+def option_costs(rounds: int) -> dict[str, float]:
+    B, T, N = LLAMA.B, LLAMA.T, LLAMA.N
+    documents = np.repeat(np.arange(5, dtype=np.int32), [300, 700, 1192, 2000, 4000])
+    variants: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {  # Static options, and arrays.
+        "plain": ({}, {}),
+        "T = 8191": ({}, {}),
+        "sinks": ({}, {"sinks": timer.normal(4, (N,), jnp.float32)}),
+        "soft cap": ({"logits_soft_cap": 30.0}, {}),
+        "deterministic gradients": ({"deterministic_gradients": True}, {}),
+        "the causal rule as a [T, S] mask": ({"is_causal": False}, {"mask": np.tri(T, dtype=bool)}),
+        "a [1, N, 1, S] bias with its gradient": ({}, {"bias": timer.normal(5, (1, N, 1, T))}),
+        "five packed documents": ({}, {"segment_ids": np.tile(documents, (B, 1))}),
+    }
+    whole, ragged, compiled = operands(LLAMA), operands(dataclasses.replace(LLAMA, T=T - 1)), {}
+    for name, (options, arrays) in variants.items():
+        args = (*(ragged if name == "T = 8191" else whole), jax.device_put(arrays))
+        step = forward_and_backward(functools.partial(ours, **{"is_causal": True} | options))
+        compiled[name] = (step.lower(*args).compile(), args)
+    times = timer.microseconds(compiled, rounds=rounds, calls=3)
+    for name in list(variants)[1:]:
+        row = {"ours": times[name], "ours without the option": times["plain"]}
+        results.record("attention", OPTIONS, f"{LLAMA}: {name}", row)
+    return {}
+
+
+def footprint(rounds: int) -> dict[str, float]:
+    """The memory beyond inputs, outputs and gradients, and the time to compile a first call."""
+    for T in (16384, 163840):
+        shape = Shape(1, T, 4, 128, causal=True)
+        args, start = operands(shape), time.perf_counter()
+        step = forward_and_backward(functools.partial(ours, is_causal=True)).lower(*args).compile()
+        facts = {
+            "compile_seconds": round(time.perf_counter() - start, 1),
+            "temporary_bytes": step.memory_analysis().temp_size_in_bytes,
+        }
+        print(f"{shape}: {facts}", flush=True)
+        times = timer.microseconds({"ours": (step, args)}, rounds=min(rounds, 2), calls=1)
+        results.record(
+            "attention", "Attention, memory", str(shape), times, flops=int(3.5 * shape.flops), **facts
+        )
+    return {}
+
+
+TABLES: dict[str, list[Callable[[int], dict[str, float]]]] = {
+    "options": [option_costs],
+    "peers": [functools.partial(beside_peers, shape) for shape in CORE + OTHERS],
+    "memory": [footprint],
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tables", nargs="*", choices=list(TABLES), help="by default, all")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--processes", type=int, default=4, help="that compile side by side")
+    args = parser.parse_args()
+    with concurrent.futures.ProcessPoolExecutor(args.processes, multiprocessing.get_context("spawn")) as pool:
+        jobs = [pool.submit(job, args.rounds) for table in args.tables or TABLES for job in TABLES[table]]
+        rows = [job.result() for job in jobs]
+    for table in (FORWARD, BOTH):
+        if ratios := [row[table] for row in rows if table in row]:
+            mean = statistics.geometric_mean(ratios)
+            print(f"{table}: {mean:.3f} × the fastest peer (geometric mean), least {min(ratios):.3f}")
+
+
+if __name__ == "__main__":
+    main()
