@@ -13,8 +13,7 @@ import numpy as np
 import pytest
 
 import jax_cluster
-from jax_cluster import FallbackWarning, _dispatch, _hardware
-from jax_cluster._ops.decode import call as decode_call
+from jax_cluster import FallbackWarning, _dispatch, _extension, _hardware
 
 X = np.random.default_rng(0).integers(-2, 3, (1, 16, 2, 64)).astype(jnp.bfloat16)
 OPERATIONS = {
@@ -92,7 +91,7 @@ def test_an_unsupported_dtype_warns_once(pretend, operation):
 def test_a_missing_extension_warns_once(pretend, monkeypatch):
     pretend(_hardware.H100)
     monkeypatch.setitem(sys.modules, "jax_cluster._ext", None)
-    monkeypatch.setattr(decode_call, "_register_handlers", decode_call._register_handlers.__wrapped__)
+    monkeypatch.setattr(_extension, "_register_handlers", _extension._register_handlers.__wrapped__)
     assert_falls_back([(OPERATIONS["decode"], X)], "extension is not installed")
 
 
