@@ -10,7 +10,7 @@ macro(do_without_extension reason)
   if(JAX_CLUSTER_CUDA AND NOT JAX_CLUSTER_CUDA STREQUAL AUTO)
     message(FATAL_ERROR "The CUDA extension cannot be built: ${reason}.")
   endif()
-  message(WARNING "Installing without the CUDA extension, so decoding will run on XLA: ${reason}.")
+  message(WARNING "Installing without the CUDA extension, so decoding and im2col will run on XLA: ${reason}.")
   return()
 endmacro()
 
@@ -62,7 +62,8 @@ ask_python(nanobind_ROOT "import nanobind; print(nanobind.cmake_dir())")
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_ext STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
-                    ffi/module.cc ffi/decode/handler.cc ffi/decode/launch.cu)
+                    ffi/module.cc ffi/decode/handler.cc ffi/decode/launch.cu
+                    ffi/im2col/handler.cc ffi/im2col/launch.cu)
 target_include_directories(_ext PRIVATE ffi ffi/include)
 target_include_directories(_ext SYSTEM PRIVATE "${xla_headers}" ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_options(_ext PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>"

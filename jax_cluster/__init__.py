@@ -2,6 +2,7 @@
 
 from jax_cluster import primitives
 from jax_cluster._dispatch import FallbackWarning
+from jax_cluster._extension import include_dir
 from jax_cluster._hardware import DeviceInfo, device_info
 from jax_cluster._ops.attention.api import dot_product_attention
 from jax_cluster._ops.attention.config import AttentionConfig
@@ -10,6 +11,7 @@ from jax_cluster._ops.attention.merge import merge_attention
 from jax_cluster._ops.attention.ring import ring_attention
 from jax_cluster._ops.decode.api import decode_attention, decode_step
 from jax_cluster._ops.decode.cache import KVCache
+from jax_cluster._ops.im2col.api import im2col
 from jax_cluster._ops.matmul.api import dot_general, gated_matmul, matmul
 from jax_cluster._ops.matmul.config import MatmulConfig
 from jax_cluster._tuning.search import autotune
@@ -28,6 +30,8 @@ __all__ = [
     "dot_product_attention",
     "flax_attention_fn",
     "gated_matmul",
+    "im2col",
+    "include_dir",
     "matmul",
     "merge_attention",
     "primitives",

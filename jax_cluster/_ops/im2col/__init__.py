@@ -1,0 +1,1 @@
+"""The patches of an image, gathered by TMA."""

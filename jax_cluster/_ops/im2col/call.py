@@ -1,0 +1,102 @@
+"""The call into the CUDA extension, and what keeps a call from it."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_cluster import _extension
+from jax_cluster._arguments import INT32_MAX
+from jax_cluster._launch import Launch
+from jax_cluster._ops.im2col import reference
+from jax_cluster._ops.im2col.geometry import Axes, patches_shape
+
+_DTYPES = (
+    *(jnp.bfloat16, jnp.float16, jnp.float32, jnp.float8_e4m3fn, jnp.float8_e5m2),
+    *(jnp.bool_, jnp.int8, jnp.uint8, jnp.int16, jnp.uint16, jnp.int32, jnp.uint32),
+)
+_ALIGNMENT = 16
+_LONGEST_STRIDE = 8
+_BOX_SIDE = 256  # Of a TMA copy, in pixels or in 4-byte words.
+_TILE_BYTES = 16 * 1024
+
+
+class Operands(NamedTuple):
+    x: Any
+
+
+class Results(NamedTuple):
+    patches: Any
+
+
+class Tile(NamedTuple):
+    """What one block copies: for one tap, `bytes` of the channels of each of `pixels` window positions."""
+
+    pixels: int
+    bytes: int
+
+
+def obstacle(x: jax.Array, axes: Axes) -> str | None:
+    """Why the kernel cannot take this call, if it cannot."""
+    if x.dtype not in _DTYPES:
+        return f"x is {x.dtype}, not bool or an integer or a common float of 8, 16 or 32 bits"
+    if (pixel_bytes := x.shape[-1] * x.dtype.itemsize) % _ALIGNMENT:
+        return f"the channels of a pixel take {pixel_bytes} bytes, not a multiple of {_ALIGNMENT}"
+    limit = 1 << 16 // len(axes)  # TMA divides 16 bits among the axes, for the offsets and for each corner.
+    for index, axis in enumerate(axes, 1):
+        if axis.stride > _LONGEST_STRIDE:
+            return f"the stride on axis {index} is {axis.stride}, more than {_LONGEST_STRIDE}"
+        if axis.reach >= limit:
+            return f"the window spans {axis.reach + 1} on axis {index}, more than {limit}"
+        for place, overhang in ("starts", -axis.before), ("ends", axis.after - axis.reach):
+            if not -limit // 2 <= overhang < limit // 2:
+                return (
+                    f"the window's first tap {place} {overhang} from the edge of axis {index}, "
+                    f"outside [{-limit // 2}, {limit // 2 - 1}]"
+                )
+    patches = x.shape[0] * math.prod(axis.positions for axis in axes)
+    if max(patches, pixel_bytes, *(axis.size + 2 * limit for axis in axes)) > INT32_MAX:
+        return f"x {x.shape} is too long for TMA's 32-bit coordinates"
+    return _extension.obstacle()
+
+
+def choose_tile(pixel_bytes: int) -> Tile:
+    pieces = math.ceil(pixel_bytes / (4 * _BOX_SIDE))
+    # Whole 128-byte lines, so that no two blocks write to one.
+    width = pixel_bytes if pieces == 1 else math.ceil(pixel_bytes / pieces / 128) * 128
+    return Tile(min(_TILE_BYTES // width, _BOX_SIDE), width)
+
+
+def gather_in_tiles(x: jax.Array, axes: Axes, tile: Tile) -> jax.Array:
+    """ffi/im2col/handler.cc lists what the handler takes."""
+    entries = lambda field: np.array([getattr(axis, field) for axis in axes], np.int32)
+    return jax.ffi.ffi_call(
+        "jax_cluster_im2col", jax.ShapeDtypeStruct(patches_shape(x.shape, axes), x.dtype)
+    )(
+        x,
+        strides=entries("stride"),
+        dilation=np.array([axis.dilation if axis.window > 1 else 1 for axis in axes], np.int32),
+        before=entries("before"),
+        after=entries("after"),
+        tile_pixels=np.int32(tile.pixels),
+        tile_bytes=np.int32(tile.bytes),
+    )
+
+
+def im2col(operands: Operands, axes: Axes) -> Results:
+    x = operands.x
+    return Results(gather_in_tiles(x, axes, choose_tile(x.shape[-1] * x.dtype.itemsize)))
+
+
+def _names(axes: Axes, *kinds: str) -> str:
+    return " ".join(["batch", *(f"{kind}{i}" for kind in kinds for i in range(len(axes))), "channel"])
+
+
+launch = Launch(
+    kernel=im2col,
+    definition=lambda operands, axes: Results(reference.patches(operands.x, axes)),
+    operand_axes=lambda operands, axes: Operands(_names(axes, "space")),
+    result_axes=lambda operands, axes: Results(_names(axes, "position", "tap")),
+)
