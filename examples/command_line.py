@@ -1,6 +1,7 @@
-"""The options that `generate.py` and `train.py` share."""
+"""The options that the scripts share."""
 
 import argparse
+from collections.abc import Sequence
 
 import checkpoint
 import llama
@@ -10,9 +11,11 @@ from jax.typing import DTypeLike
 import jax_cluster
 
 
-def parser(description: str | None) -> argparse.ArgumentParser:
+def parser(
+    description: str | None, parents: Sequence[argparse.ArgumentParser] = ()
+) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+        description=description, parents=parents, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     parser.add_argument("--model", default=checkpoint.DEFAULT_MODEL, help="a Hugging Face name or a folder")
     parser.add_argument("--random-weights", action="store_true", help="use only the model's shape")

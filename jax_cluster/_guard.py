@@ -1,5 +1,6 @@
 """Clear errors for the two misuses of a kernel that show only after tracing: `jvp`, and a CPU placement."""
 
+import functools
 from typing import Any
 
 import jax
@@ -16,10 +17,7 @@ def guarded[Tree](operands: Tree, operation: str, implementation: Implementation
     """The operands, with their values unchanged. Apply it just outside an operation's `custom_vjp`."""
     gpu_only = implementation == "kernel" and not _jax_internals.interpreting_kernels()
 
-    def guard(x: jax.Array) -> jax.Array:
-        is_float = jnp.issubdtype(x.dtype, jnp.floating)
-        return _operand_p.bind(x, operation=operation, gpu_only=gpu_only) if is_float else x
-
+    guard = functools.partial(_operand_p.bind, operation=operation, gpu_only=gpu_only)
     return varying_alike(jax.tree.map(guard, operands))
 
 

@@ -4,7 +4,7 @@ The names below are the public ones; which module holds each may change.
 """
 
 from jax_cluster.primitives.cluster import cluster_sum, cluster_sync, resident_clusters
-from jax_cluster.primitives.ptx import named_barrier_arrive, named_barrier_sync
+from jax_cluster.primitives.ptx import cluster_fence, named_barrier_arrive, named_barrier_sync
 from jax_cluster.primitives.ring import Ring
 from jax_cluster.primitives.scalar import opaque_zero, unsigned_divmod
 from jax_cluster.primitives.schedule import banded_position, tiles_of_worker
@@ -15,6 +15,7 @@ __all__ = [
     "Ring",
     "Turns",
     "banded_position",
+    "cluster_fence",
     "cluster_sum",
     "cluster_sync",
     "named_barrier_arrive",

@@ -5,6 +5,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_cluster._hardware import DeviceInfo
+from jax_cluster.primitives.ptx import cluster_fence
 from jax_cluster.primitives.smem import Ref
 
 _SMS_PER_GPC = 16
@@ -41,6 +42,8 @@ def cluster_sum(value: jax.Array, buffer: Ref, barrier: Ref, axis: str) -> jax.A
     buffer[...] = value
     cluster_sync(barrier)
     parts = [plgpu.cluster_ref(buffer, {axis: rank})[...] for rank in range(lax.axis_size(axis))]
-    total = sum(parts[1:], parts[0])
+    # Or the reads could sink past the sync, to when a peer has exited.
+    total = lax.optimization_barrier(sum(parts[1:], parts[0]))
+    cluster_fence()
     cluster_sync(barrier)
     return total

@@ -88,3 +88,16 @@ def cluster_fence() -> None:
         mosaic.inline_ptx("fence.acq_rel.cluster;", has_side_effects=True)
 
     emit()
+
+
+def async_proxy_fence() -> None:
+    """Orders the shared-memory accesses that a warp has made, or waited for, before later TMA and wgmma.
+
+    Unlike `plgpu.commit_smem`, it works in a single warp and syncs nothing.
+    """
+
+    @plgpu.inline_mgpu()
+    def fence(_: object) -> None:
+        mosaic.inline_ptx("fence.proxy.async.shared::cta;")
+
+    fence()

@@ -51,7 +51,7 @@ def h100_devices(count=1):
 
 def lower_for_h100(fn, *args, **jit_options):
     """`args` are arrays or `jax.ShapeDtypeStruct`s."""
-    sharding = jax.sharding.SingleDeviceSharding(h100_devices()[0])
+    sharding = jax.sharding.make_single_device_sharding(h100_devices()[0])
     args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
     return jax.jit(fn, **jit_options).lower(*args)
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P
+from jax._src import core
 
 from jax_cluster import dot_product_attention, merge_attention, ring_attention
 from tests.attention import cases, oracle
@@ -111,7 +112,8 @@ def test_the_xla_path():
 @pytest.mark.parametrize("layout", ["contiguous", "zigzag"])
 def test_every_step_on_one_gpu(layout):
     case = Case(B=1, T=1024, N=2, K=1, causal=True, key_lengths=(900,), sinks=True)
-    check(case, layout, "kernel", with_vmap)
+    with core.extend_axis_env_nd([("ring", DEVICES)]):  # `vmap` does not name its axis in a backward rule.
+        check(case, layout, "kernel", with_vmap)
 
 
 @pytest.mark.parametrize(
