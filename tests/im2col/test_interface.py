@@ -103,7 +103,7 @@ def test_the_kernel_takes_calls_at_its_limits(case):
 
 
 @needs_extension
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.int32])
 def test_the_kernel_refuses_a_cpu(dtype):
     with jax.default_device(jax.devices("cpu")[0]), pytest.raises(ValueError, match="Hopper GPU"):
         jax.jit(lambda x: im2col(x, 2, implementation="kernel"))(X.astype(dtype))

@@ -92,6 +92,34 @@ void TestPassingOn(Way way) {
   }
 }
 
+// Each thread sends six numbers to the other block of a pair.
+__global__ void Send(float* out) {
+  __shared__ __align__(16) float inbox[kThreads][8];
+  __shared__ Barrier barrier;
+  const int first = 6 * (blockIdx.x * kThreads + threadIdx.x), peer = ClusterRank() ^ 1;
+  if (threadIdx.x == 0) {
+    barrier.Init(1);
+    FenceBarrierInit();
+  }
+  ClusterArriveRelaxed();
+  ClusterWait();
+  if (threadIdx.x == 0) barrier.ArriveAndExpect(6 * sizeof(float) * kThreads);
+  if (blockIdx.x % 2) Dawdle();
+  const uint32_t to = PeerAddress(inbox[threadIdx.x], peer), received = PeerAddress(&barrier, peer);
+  const float x = first;
+  SendToPeer(to, float4{x, x + 1, x + 2, x + 3}, received);
+  SendToPeer(to + 16, float2{x + 4, x + 5}, received);
+  barrier.WaitForPeers(0);
+  for (int i = 0; i < 6; ++i) out[first + i] = inbox[threadIdx.x][i];
+}
+
+void TestSending() {
+  constexpr int kPerBlock = 6 * kThreads;
+  DeviceArray<float> out(4 * kPerBlock);
+  Launch(Send, 4, 2, kThreads, out);
+  out.Expect([](int i) { return (i / kPerBlock ^ 1) * kPerBlock + i % kPerBlock; });
+}
+
 // The second reduction reuses the scratch, and its result depends on the order.
 __global__ void Reduce(int* sums, int* digits) {
   __shared__ int scratch[kThreads];
@@ -215,6 +243,7 @@ int main() {
   RUN(TestPassingOn(Way::kBarrier));
   RUN(TestPassingOn(Way::kFences));
   RUN(TestPassingOn(Way::kBulkCopy));
+  RUN(TestSending());
   RUN(TestReductions());
   RUN(TestMulticast<0>());
   RUN(TestMulticast<1>());
