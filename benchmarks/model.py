@@ -233,7 +233,7 @@ def _print_profile(by_kernel: dict[str, float]) -> None:
     for name, microseconds in sorted(by_family.items(), key=lambda item: -item[1]):
         if microseconds > total / 2000:
             print(f"  {microseconds:10.0f} us {microseconds / total:6.1%}  {name[:110]}")
-    print(f"  {total:10.0f} us in all kernels")
+    print(f"  {total:10.0f} us in all, counting overlaps twice (a dependent launch waits in its kernel)")
 
 
 def main() -> None:
