@@ -1,0 +1,174 @@
+"""Writes the result files into docs/benchmarks.md, the README and its plot: `python -m benchmarks.report`."""
+
+import json
+import pathlib
+import re
+import statistics
+from typing import Any, NamedTuple
+
+ROOT = pathlib.Path(__file__).parents[1]
+RESULTS = ROOT / "benchmarks/results"
+OPERATIONS = ("attention", "matmul", "decode", "model", "im2col", "transforms")
+# Shown beside ours, but no rival for the same work.
+NOT_PEERS = re.compile(r"ours|.* ceiling|cuDNN contiguous|XLA, float32 accumulation")
+HEADLINES = {  # Table: its name in the README, and the peers.
+    "Attention, forward": ("Attention, forward", "cuDNN, FlashAttention-3, tokamax"),
+    "Attention, forward and backward": (
+        "Attention, forward and backward",
+        "cuDNN, FlashAttention-3, tokamax",
+    ),
+    "One token, beside the peers": ("Paged decode", "cuDNN, FlashAttention-3"),
+    "16-bit products": ("Matmul, transformer shapes", "XLA with cuBLAS"),
+    "Random shapes": ("Matmul, random shapes", "XLA with cuBLAS"),
+    "Fused products": ("Matmul with fused epilogues", "XLA with cuBLAS, tokamax"),
+    "A whole model": ("Llama-3-8B: train, prefill, generate", "XLA with cuBLAS and cuDNN"),
+}
+
+
+class Table(NamedTuple):
+    title: str
+    rows: dict[str, dict[str, Any]]
+
+    @property
+    def speedups(self) -> list[float]:
+        return [ratio for row in self.rows.values() if (ratio := speedup(row))]
+
+
+def speedup(row: dict[str, Any]) -> float | None:
+    times = row["microseconds"]
+    peers = [time for name, time in times.items() if not NOT_PEERS.match(name)]
+    return min(peers) / times["ours"] if peers else None
+
+
+def tables(results: dict[str, Any]) -> list[Table]:
+    """Processes record rows in any order, so they are sorted by their labels' numbers."""
+    by_title: dict[str, Table] = {}
+    natural = lambda item: [
+        (len(part), part) if part.isdigit() else (0, part) for part in re.split(r"(\d+)", item[0])
+    ]
+    for operation in (name for name in OPERATIONS if name in results):
+        rows = sorted(results[operation]["rows"].items(), key=natural)
+        for label, row in sorted(
+            rows, key=lambda item: (item[1]["table"] not in HEADLINES, item[1]["table"])
+        ):
+            by_title.setdefault(row["table"], Table(row["table"], {})).rows[label] = row
+    return list(by_title.values())
+
+
+def cells(row: dict[str, Any]) -> dict[str, str]:
+    times = row["microseconds"]
+    found = {f"{name}, µs": f"{time:.1f}" if time < 1000 else f"{time:.0f}" for name, time in times.items()}
+    if "flops" in row:
+        found["ours, TFLOP/s"] = f"{row['flops'] / times['ours'] / 1e6:.0f}"
+    if "bytes" in row:
+        found["ours, TB/s"] = f"{row['bytes'] / times['ours'] / 1e6:.2f}"
+    if "temporary_bytes" in row:
+        found["Temporaries, MiB"] = f"{row['temporary_bytes'] / 2**20:.0f}"
+    if "compile_seconds" in row:
+        found["First compile, s"] = f"{row['compile_seconds']:.1f}"
+    for name, size in row.get("peak_bytes", {}).items():
+        found[f"{name}, peak GiB"] = f"{size / 2**30:.1f}"
+    for name, time in times.items():
+        if name.endswith(" ceiling"):
+            found[f"Share of the {name}"] = f"{time / times['ours']:.1%}"
+        elif name == "ours without the option":
+            found["Time, relative"] = f"{times['ours'] / time:.3f}"
+    if ratio := speedup(row):
+        found["Speed-up"] = f"{ratio:.3f}"
+    return found
+
+
+def markdown(header: list[str], lines: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(line)} |" for line in [header, ["---"] * len(header), *lines])
+
+
+def section(table: Table) -> str:
+    rows = {label: cells(row) for label, row in table.rows.items()}
+    columns = sorted(
+        dict.fromkeys(name for row in rows.values() for name in row), key=lambda name: "µs" not in name
+    )
+    lines = [[label, *(row.get(name, "") for name in columns)] for label, row in rows.items()]
+    text = f"### {table.title}\n\n{markdown(['', *columns], lines)}"
+    if len(ratios := table.speedups) > 2:
+        text += f"\n\nGeometric mean of the speed-ups: {statistics.geometric_mean(ratios):.3f}. Least: {min(ratios):.3f}."
+    return text
+
+
+def headline_tables(results: dict[str, Any]) -> list[Table]:
+    by_title = {table.title: table for table in tables(results)}
+    return [by_title[title] for title in HEADLINES if title in by_title]
+
+
+def card(results: dict[str, Any]) -> str:
+    return next(iter(results.values()))["environment"]["card"]
+
+
+def all_figures(results: dict[str, Any]) -> str:
+    runs = sorted(
+        {f"jax {part['environment']['jax']}, {part['environment']['date']}" for part in results.values()}
+    )
+    return "\n\n".join(
+        [f"## {card(results)}", f"Measured with {'; '.join(runs)}.", *map(section, tables(results))]
+    )
+
+
+def headline(results: dict[str, Any]) -> str:
+    lines = [
+        [
+            *HEADLINES[table.title],
+            str(len(table.speedups)),
+            f"{statistics.geometric_mean(table.speedups):.2f}",
+            f"{min(table.speedups):.2f} to {max(table.speedups):.2f}",
+        ]
+        for table in headline_tables(results)
+    ]
+    return markdown(
+        [f"On an {card(results)}", "Against the fastest of", "Shapes", "Speed-up", "Range"], lines
+    )
+
+
+def plot(results: dict[str, Any], path: pathlib.Path) -> None:
+    import matplotlib.figure
+    import matplotlib.ticker
+
+    shown = headline_tables(results)[::-1]
+    figure = matplotlib.figure.Figure(figsize=(8, 3.4), layout="constrained")
+    axes = figure.subplots()
+    axes.axvline(1, color="0.3", linewidth=1)
+    for y, table in enumerate(shown):
+        colors = ["#1f77b4" if ratio >= 1 else "#d62728" for ratio in table.speedups]
+        axes.scatter(table.speedups, [y] * len(colors), c=colors, alpha=0.6, linewidths=0)
+    axes.set_xscale("log")
+    axes.set_xticks([0.8, 0.9, 1, 1.1, 1.25, 1.5, 2, 3], minor=False)
+    axes.xaxis.set_major_formatter(matplotlib.ticker.StrMethodFormatter("{x:g}×"))
+    axes.xaxis.set_minor_locator(matplotlib.ticker.NullLocator())
+    axes.set_yticks(range(len(shown)), [HEADLINES[table.title][0] for table in shown])
+    axes.set_xlabel(f"Speed-up over the fastest peer, one dot per shape ({card(results)})")
+    axes.grid(axis="x", color="0.9")
+    axes.set_axisbelow(True)
+    axes.spines[["top", "right"]].set_visible(False)
+    with matplotlib.rc_context({"svg.hashsalt": "0", "svg.fonttype": "none"}):
+        figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+
+
+def load() -> list[dict[str, Any]]:
+    """Each card's results, the most complete first."""
+    cards = [json.loads(path.read_text()) for path in sorted(RESULTS.glob("*.json"))]
+    return sorted(cards, key=lambda results: -len(tables(results)))
+
+
+def pages() -> dict[pathlib.Path, str]:
+    """Each page, with its generated part brought up to date."""
+    cards = load()
+    parts = {"README.md": headline(cards[0]), "docs/benchmarks.md": "\n\n".join(map(all_figures, cards))}
+    marked = re.compile(r"(?s)(?<=<!-- begin benchmarks.report -->\n).*(?=<!-- end -->)")
+    return {
+        ROOT / name: marked.sub(lambda _: f"\n{part}\n\n", (ROOT / name).read_text())
+        for name, part in parts.items()
+    }
+
+
+if __name__ == "__main__":
+    for page, content in pages().items():
+        page.write_text(content)
+    plot(load()[0], ROOT / "docs/speedups.svg")
