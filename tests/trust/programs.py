@@ -1,0 +1,197 @@
+"""Every operation's cases in one form: a function to compile once, and any number of checked draws for it."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_cluster import KVCache, decode_attention, decode_step
+from tests.attention import cases as attention_cases
+from tests.attention import oracle as attention_oracle
+from tests.decode import cases as decode_cases
+from tests.decode import oracle as decode_oracle
+from tests.im2col import cases as im2col_cases
+from tests.matmul import cases as matmul_cases
+from tests.support.accuracy import assert_accurate, assert_residual
+
+
+@dataclasses.dataclass
+class Attention:
+    case: attention_cases.Case
+    # The gradients of the scale and the sinks are so few numbers that they are judged over all draws together.
+    pooled: dict = dataclasses.field(default_factory=dict, repr=False)
+
+    def function(self, implementation):
+        return attention_cases.function(self.case, implementation)
+
+    def draw(self, seed):
+        """New data, masks and segments, and new values for whatever is traced."""
+        case, rng = self.case, np.random.default_rng([1, seed])
+        T, S = case.T, case.S or case.T
+
+        def lengths(limit):  # One long sequence, or the rule would allow no error at all.
+            return (
+                int(rng.integers(limit // 2, limit + 9)),
+                *rng.integers(-2, limit + 9, case.B - 1).tolist(),
+            )
+
+        changes = {
+            "query_lengths": case.query_lengths and lengths(T),
+            "key_lengths": case.key_lengths and lengths(S),
+        }
+        if case.traced and case.window:
+            changes["window"] = tuple(rng.integers(8, 300, 2).tolist())
+        if np.ndim(case.offset):
+            changes["offset"] = (0, *rng.integers(-T, S, case.B - 1).tolist())
+        floats, arrays, _, cotangents = attention_cases.draw(dataclasses.replace(case, **changes), seed)
+        return floats, arrays, cotangents
+
+    def check(self, arguments, results):
+        floats, arrays, (d_output, d_residual) = arguments
+        given = (
+            floats
+            | arrays
+            | attention_cases.draw(self.case)[2]
+            | {"d_output": d_output, "d_residual": d_residual}
+        )
+        exact, plain = (
+            attention_oracle.attention(**given, rounding=r) for r in (None, jnp.dtype(self.case.dtype))
+        )
+        assert_residual(results.pop("residual"), exact["residual"])
+        for name, ours in results.items():
+            if name in ("scale", "sinks"):
+                self.pooled.setdefault(name, []).append((ours, exact[name], plain[name]))
+            else:
+                assert_accurate(
+                    ours, exact[name], plain[name], factor=3 if self.case.soft_cap else 2, what=name
+                )
+
+    def finish(self):
+        for name, draws in self.pooled.items():
+            stacked = map(np.stack, zip(*draws, strict=True))
+            assert_accurate(*stacked, factor=3 if self.case.soft_cap else 2, what=name)
+
+
+@dataclasses.dataclass
+class Matmul:
+    case: matmul_cases.Case
+
+    def function(self, implementation):
+        return self.case.function(implementation)
+
+    def draw(self, seed):
+        rng = np.random.default_rng([2, seed])
+        redraw = lambda x: rng.integers(-2, 3, x.shape, np.int8).astype(x.dtype) if x.ndim else x
+        return (jax.tree.map(redraw, self._template),)
+
+    @functools.cached_property
+    def _template(self):
+        return self.case.arguments()
+
+    def check(self, arguments, results):
+        matmul_cases.assert_same(results, self.case.expected(*arguments))
+
+
+@dataclasses.dataclass
+class Decode:
+    case: decode_cases.Case
+    step: bool = False
+
+    def function(self, implementation):
+        static = decode_cases.static_options(self.case, implementation)
+        if not self.step:
+            return lambda *x: decode_attention(*x[:-1], **x[-1], **static)
+        return lambda q, *x: decode_step(q, *self._new_tokens(q), *x[:-1], **x[-1], **static, rope=self._rope)
+
+    def _new_tokens(self, query):
+        return query[:, :, : self.case.kv_heads], -query[:, :, -self.case.kv_heads :]
+
+    @functools.cached_property
+    def _rope(self):
+        return decode_cases.rope_tables(1000, self.case.dim // 2)
+
+    def draw(self, seed):
+        """New data, lengths, pages, windows and trees, in a pool of one size."""
+        case, rng = self.case, np.random.default_rng([3, seed])
+        batch, longest = len(case.lengths), max(case.lengths)
+        lengths = [int(rng.integers(0, length + 1)) if seed else length for length in case.lengths]
+        case = dataclasses.replace(
+            case,
+            seed=seed,
+            lengths=tuple(rng.permutation(lengths).tolist()),
+            capacity=case.capacity or longest,
+            query_lengths=case.query_lengths and tuple(rng.integers(0, case.tokens + 1, batch).tolist()),
+            window=case.window and int(rng.integers(1, 2 * case.window)),
+        )
+        query, cache, lengths, table, options = decode_cases.inputs(case)
+        if table is not None:
+            pages, wanted = cache.k.shape[-4], sum(-(-n // case.page_size) for n in self.case.lengths) + 1
+            widths = [(0, wanted - pages if axis == -4 else 0) for axis in range(-cache.k.ndim, 0)]
+            k, v = (np.pad(pool, widths, "edge") for pool in (cache.k, cache.v))  # The last page is garbage.
+            cache = KVCache(k, v, cache.k_scale, cache.v_scale, layout=cache.layout)
+            table = np.where(table == pages, wanted, table).astype(np.int32)
+        return query, cache, lengths, table, options
+
+    def check(self, arguments, results):
+        query, cache, lengths, table, options = arguments
+        if self.step:
+            query, expected = decode_oracle.rotate_and_append(
+                query,
+                *self._new_tokens(query),
+                cache,
+                lengths,
+                table,
+                rope=self._rope,
+                rope_style="neox",
+                **options,
+            )
+            results, cache = results
+            decode_cases.assert_stored(cache.k, expected.k)
+            decode_cases.assert_stored(cache.v, expected.v)
+        decode_cases.assert_attention(self.case, results, (query, cache, lengths, table), options)
+
+
+@dataclasses.dataclass
+class Im2col:
+    case: im2col_cases.Case
+
+    def function(self, implementation):
+        return functools.partial(self.case.ours, implementation=implementation)
+
+    def draw(self, seed):
+        return (np.random.default_rng([4, seed]).integers(1, 256, self.case.shape).astype(self.case.dtype),)
+
+    def check(self, arguments, results):
+        expected = im2col_cases.on_cpu(self.case.by_convolution, *arguments)
+        np.testing.assert_array_equal(np.float32(results), expected, strict=True)
+
+
+def every_kernel():
+    """Small programs that between them launch every kernel, in each of its ways of synchronising."""
+    attention = functools.partial(attention_cases.Case, B=2, T=300, N=2, K=1)
+    product, tiles, decode = matmul_cases.Case, matmul_cases.config, decode_cases.Case
+    float8 = (jnp.float8_e4m3fn,) * 2
+    return {
+        "attention": Attention(attention(causal=True, key_lengths=(300, 77), sinks=True)),
+        "attention-h64": Attention(attention(B=9, N=8, K=4, H=64, deterministic=True)),
+        "attention-h256": Attention(attention(H=256, causal=True)),
+        "attention-masks": Attention(attention(mask="TS", bias="NTS", segments="packed", deterministic=True)),
+        "attention-split": Attention(attention(B=1, T=70, S=3000, deterministic=True)),
+        "matmul-multicast": Matmul(
+            product(1500, 1504, 200, config=tiles(64, 128, cluster_n=2), extras="bias residual")
+        ),
+        "matmul-transposed": Matmul(
+            product(300, 264, 520, "tt", tiles(128, 128, cluster_m=2), out=jnp.float32)
+        ),
+        "matmul-cluster-split": Matmul(product(40, 264, 2056, config=tiles(40, 64, cluster_k=3))),
+        "matmul-global-split": Matmul(
+            product(40, 264, 2056, config=tiles(40, 128, split_k=4), extras="gated relu")
+        ),
+        "matmul-float8": Matmul(product(300, 264, 528, "nt", None, float8, extras="rows columns")),
+        "decode-short": Decode(decode(lengths=(700, 1, 70))),
+        "decode-by-length": Decode(decode(lengths=(3000, 1, 70), capacity=20_000, tokens=4, mask="tree")),
+        "decode-step": Decode(decode(capacity=20_000, cache_dtype=jnp.float8_e4m3fn, window=200), step=True),
+        "im2col": Im2col(im2col_cases.Case((2, 19, 23, 64), (3, 3), padding="SAME")),
+    }
