@@ -8,7 +8,7 @@ from jax_cluster._hardware import DeviceInfo
 from jax_cluster.primitives.ptx import cluster_fence
 from jax_cluster.primitives.smem import Ref
 
-_SMS_PER_GPC = 16
+SMS_PER_GPC = 16
 
 
 def resident_clusters(device: DeviceInfo, size: int) -> int:
@@ -19,8 +19,8 @@ def resident_clusters(device: DeviceInfo, size: int) -> int:
     """
     if size <= 2:
         return max(1, device.sm_count // size)
-    whole_groups = device.sm_count // _SMS_PER_GPC - 1
-    return max(1, whole_groups * (_SMS_PER_GPC // size) + _SMS_PER_GPC // 2 // size)
+    whole_groups = device.sm_count // SMS_PER_GPC - 1
+    return max(1, whole_groups * (SMS_PER_GPC // size) + SMS_PER_GPC // 2 // size)
 
 
 def cluster_sync(barrier: Ref) -> None:

@@ -118,8 +118,7 @@ def test_bad_gated_arguments():
         ({"tile_m": 100}, ValueError),
         ({"tile_n": 32}, ValueError),
         ({"stages": 1}, ValueError),
-        ({"cluster_m": 2, "cluster_n": 2}, ValueError),
-        ({"cluster_n": 2, "tile_m": 24}, ValueError),
+        ({"cluster_m": 3}, ValueError),
         ({"split_k": 2.0}, TypeError),
     ],
 )

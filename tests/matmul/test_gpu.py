@@ -31,6 +31,12 @@ CASES = [
     # Tiles, clusters and ragged edges.
     Case(1, 1536, 576),
     Case(1, 1, 1),
+    Case(3000, 2504, 328, config=config(184, 128, cluster_n=2)),
+    Case(1000, 2504, 328, config=config(8, 128, cluster_n=4)),
+    Case(3000, 2504, 328, config=config(296, 128, cluster_n=2), extras="rows bias"),
+    Case(3000, 2504, 328, config=config(216, 192, cluster_m=2)),
+    Case(3072, 2504, 328, "tn", config(256, 192)),
+    Case(3000, 2504, 328, "tn", config(320, 128, cluster_n=2)),
     Case(3000, 2504, 1000, config=config(128, 128, cluster_m=2, cluster_n=2)),
     Case(1000, 2504, 328, config=config(96, 64, cluster_n=4)),
     Case(360, 2504, 328, config=config(40, 256, cluster_m=4)),
@@ -61,6 +67,8 @@ CASES = [
         extras="gated relu",
     ),
     # Epilogues.
+    Case(3000, 3000, 648, config=config(256, 128), extras="bias residual"),
+    Case(3002, 3000, 1000, config=config(176, 128, cluster_n=2), out=F32, extras="residual32"),
     Case(3001, 3000, 136, config=config(208, 128, cluster_n=2), extras="rows columns bias relu residual"),
     Case(3000, 3000, 1000, config=config(104, 128), extras="scalar residual32"),
     Case(3000, 3000, 136, config=config(104, 128), out=F32, extras="bias residual32"),

@@ -1,14 +1,18 @@
 """The real kernel on a CPU, with race detection, on a device so small that its blocks take several tiles."""
 
 import dataclasses
+import threading
 
 import jax
+import numpy as np
 import pytest
-from jax._src.pallas.mosaic_gpu.interpret import jaxpr_interpret
+from jax._src.pallas.mosaic_gpu.interpret import jaxpr_interpret, race_detection_state, shared_memory
 from jax._src.state import indexing
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_cluster import _hardware
 from tests.matmul.cases import BF16, E4M3, E5M2, F16, F32, Case, check_gradients, config
+from tests.support import interpreter_patches
 from tests.support.interpreter import interpreted
 
 
@@ -35,8 +39,38 @@ def float32_staging_views_alias(monkeypatch):
     monkeypatch.setattr(jaxpr_interpret, "resolve_ref", resolve_halves)
 
 
+@pytest.fixture(autouse=True)
+def repeating_a_store_is_no_race(monkeypatch):
+    """Tiles overlap at the edges. Fresh outputs hold NaN, so anything else was stored by another tile."""
+    interpreter_patches.install()
+    store = shared_memory.GPUSharedMemory.store_buffer_content
+    in_global_memory = shared_memory.get_memory_space_idx(plgpu.GMEM)
+    check, storing = race_detection_state.GPURaceDetectionState.check_write, threading.Lock()
+
+    def store_checking_repeats(self, key, access, value, thread, **kwargs):
+        if key.memory_space_id != in_global_memory:
+            return store(self, key, access, value, thread, **kwargs)
+        with storing:
+            old, *_ = self.get_buffer_content(key, access, thread, **kwargs | {"increment_clock": False})
+            if old is not None:
+                before, after = (
+                    np.asarray(x, np.float32)[tuple(map(slice, old.shape))] for x in (old, value)
+                )
+                assert (np.isnan(before) | (before == after)).all(), "two tiles stored different values"
+            return store(self, key, access, value, thread, **kwargs)
+
+    def check_unless_global(self, thread, clock, key, *args, **kwargs):
+        if key.memory_space_id != in_global_memory:
+            check(self, thread, clock, key, *args, **kwargs)
+
+    monkeypatch.setattr(shared_memory.GPUSharedMemory, "store_buffer_content", store_checking_repeats)
+    monkeypatch.setattr(race_detection_state.GPURaceDetectionState, "check_write", check_unless_global)
+
+
 CASES = [
     Case(1, 72, 136),
+    Case(512, 136, 648, config=config(256, 128), extras="residual"),
+    Case(300, 72, 72, config=config(296, 64)),
     Case(150, 264, 200, config=config(80, 128, stages=2, cluster_n=2)),
     Case(70, 136, 136, config=config(16, 64, stages=2, cluster_m=2, cluster_n=2)),
     Case(64, 136, 2152, config=config(8, 192, cluster_m=2), dtypes=(F16, F16), out=F16),

@@ -14,12 +14,10 @@ from jax_cluster._launch import Launch
 from jax_cluster._ops.matmul import cost, kernel, reference
 from jax_cluster._ops.matmul.config import MatmulConfig
 from jax_cluster._ops.matmul.operands import FLOAT32, Operands, Options, Results, dimensions
-from jax_cluster._ops.matmul.plan import Plan, Problem
+from jax_cluster._ops.matmul.plan import Plan, Problem, padded_length
 from jax_cluster._ops.matmul.tiles import ALONG_M, ALONG_N, PART, WARPGROUP, WORKER
 from jax_cluster._tuning.tunable import Tunable
 
-_TMA_STRIDE_BYTES = 16
-_CACHE_LINE_BYTES = 128
 _TUNED_CONFIGS = 12
 _OUTPUT_AXES = "batch group row column"
 
@@ -98,17 +96,8 @@ def _with_batch_as_rows(operands: Operands, options: Options) -> Operands:
     return operands
 
 
-def _aligned(length: int, itemsize: int) -> int:
-    """The length to which a row is padded if TMA cannot step over it. A long one may as well fill its cache lines."""
-    size = length * itemsize
-    if size % _TMA_STRIDE_BYTES == 0:
-        return length
-    unit = _CACHE_LINE_BYTES if size > 8 * _CACHE_LINE_BYTES else _TMA_STRIDE_BYTES
-    return (size + -size % unit) // itemsize
-
-
 def _for_tma(x: jax.Array) -> jax.Array:
-    padding = _aligned(x.shape[-1], x.dtype.itemsize) - x.shape[-1]
+    padding = padded_length(x.shape[-1], x.dtype.itemsize) - x.shape[-1]
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, padding)]) if padding else x
 
 
@@ -127,13 +116,13 @@ def _run(plan: Plan, operands: Operands, options: Options) -> list[jax.Array]:
 
     operands = Operands(*map(prepared, Operands._fields, operands))
     out_types = [
-        jax.ShapeDtypeStruct((*matrices, *by_class, _aligned(problem.n, dtype.itemsize)), dtype)
+        jax.ShapeDtypeStruct((*matrices, *by_class, padded_length(problem.n, dtype.itemsize)), dtype)
         for dtype in problem.result_dtypes
     ]
     cluster = {
         axis: size
         for axis, size in ((PART, config.cluster_k), (ALONG_M, config.cluster_m), (ALONG_N, config.cluster_n))
-        if size > 1 or (axis == ALONG_M and kernel.KNOBS.get("pair1"))
+        if size > 1
     }
     approximates = bool(options.activation and options.activation.tolerates_approximation)
 

@@ -3,7 +3,7 @@
 import dataclasses
 
 _ALLOWED = {
-    "tile_m": (range(8, 257, 8), "a multiple of 8 up to 256"),
+    "tile_m": (range(8, 385, 8), "a multiple of 8 up to 384"),
     "tile_n": ((64, 128, 192, 256), "64, 128, 192 or 256"),
     "stages": (range(2, 33), "None or from 2 to 32"),
     "cluster_m": ((1, 2, 4), "1, 2 or 4"),
@@ -18,11 +18,11 @@ class MatmulConfig:
     """Overrides the choice that `matmul` and `gated_matmul` make from the shapes and the device.
 
     Attributes:
-      tile_m: Rows of the output that a block computes at a time: a multiple of 8, at most 256.
+      tile_m: Rows of the output that a block computes at a time: a multiple of 8, at most 384.
       tile_n: Its columns: 64, 128, 192 or 256.
       stages: Slots of the ring buffer in shared memory. None takes as many as are useful and fit.
-      cluster_m: 2 pairs blocks with neighbouring rows. Each fetches half of `b`'s tile for both.
-      cluster_n: 2 pairs blocks with neighbouring columns, which share `a`'s tile in the same way.
+      cluster_m: 1, 2 or 4 blocks with neighbouring rows, each of which fetches part of `b`'s tile for all.
+      cluster_n: Likewise blocks with neighbouring columns, which share `a`'s tile.
       cluster_k: Blocks of a cluster that divide K, and add up through each other's shared memory.
       split_k: Parts of K whose float32 sums go to global memory, for a second kernel to add up.
     """
@@ -44,8 +44,3 @@ class MatmulConfig:
                 raise TypeError(f"MatmulConfig.{name} must be an int, {description}; got {value!r}")
             if value not in allowed:
                 raise ValueError(f"MatmulConfig.{name} must be {description}; got {value}")
-        if self.tile_m % (8 * self.cluster_n):
-            raise ValueError(
-                f"with cluster_n={self.cluster_n}, MatmulConfig.tile_m must be a multiple of "
-                f"{8 * self.cluster_n}; got {self.tile_m}"
-            )

@@ -17,9 +17,12 @@ from jax_cluster._ops.matmul.tiles import Tile
 from jax_cluster.primitives.smem import Ref
 
 Sums = Sequence[Sequence[jax.Array]]  # By panel, then by branch: [64 columns, rows].
+Chore = Callable[[], list[jax.Array] | None]
 
 # Sums are transposed, so the output's columns lie along their first axis.
 _ALONG_COLUMNS, _ALONG_ROWS = plgpu.Layout.WGMMA.reduce(1), plgpu.Layout.WGMMA.reduce(0)
+_VECTOR_BOX = 128  # The longest copy of a vector. TMA takes 256 elements at most.
+_STEPS_FOR_A_LOAD = 2  # To arrive from global memory.
 _COLUMN_VECTORS = ("scale_b", "bias", "bias2")
 
 
@@ -41,6 +44,7 @@ class EpilogueScratch(NamedTuple):
     staging: dict[str, Any]  # By dtype.
     vectors: dict[str, Any]  # By operand.
     inputs_arrived: Any
+    early_residual_arrived: Any
 
 
 def _pieces(plan: Plan) -> list[Piece]:
@@ -64,22 +68,31 @@ def epilogue_scratch(plan: Plan, operands: Operands) -> EpilogueScratch:
         for dtype, buffers in plan.staging_buffers.items()
     }
     lengths = dict.fromkeys(_COLUMN_VECTORS, PANEL * plan.panels) | {
-        "scale_a": pl.cdiv(plan.stored_rows, 64) * 64
+        "scale_a": pl.cdiv(plan.stored_rows, _VECTOR_BOX) * _VECTOR_BOX
     }
     vectors = {
         name: plgpu.SMEM((plan.consumers, length), vector.dtype)
         for name, length in lengths.items()
         if (vector := _vector(operands, name)) is not None
     }
-    copies = len(vectors)
+    copies = sum(pl.cdiv(smem.shape[1], _VECTOR_BOX) for smem in vectors.values())
+    early_copies = 0
     if operands.residual is not None:
-        copies += len(_pieces(plan)) * copies_per_piece(operands.residual.dtype)
-    arrived = plgpu.Barrier(num_arrivals=copies, num_barriers=plan.consumers) if copies else None
-    return EpilogueScratch(staging, vectors, arrived)
+        per_piece, buffers = (
+            copies_per_piece(operands.residual.dtype),
+            plan.staging_buffers[operands.residual.dtype],
+        )
+        copies += buffers * per_piece
+        early_copies = (len(_pieces(plan)) - buffers) * per_piece
+    barriers = [
+        plgpu.Barrier(num_arrivals=n, num_barriers=plan.consumers) if n else None
+        for n in (copies, early_copies)
+    ]
+    return EpilogueScratch(staging, vectors, *barriers)
 
 
 class Epilogue:
-    """One consumer's epilogue. For each tile: `fetch_inputs`, `finish`, then `store` what was held back."""
+    """One consumer's epilogue. For each tile: `input_chores`, `finish`, then `store` what was held back."""
 
     def __init__(
         self,
@@ -105,7 +118,7 @@ class Epilogue:
                 name, holds_residual = ref.dtype.name, ref.dtype.name == self._residual_dtype_name
                 stores.append(
                     Store(
-                        piece, result, index if holds_residual else uses[name] % self._staging[name].buffers
+                        piece, result, (index if holds_residual else uses[name]) % self._staging[name].buffers
                     )
                 )
                 uses[name] += 1
@@ -118,7 +131,7 @@ class Epilogue:
     def _stores_that_can_wait(self) -> list[Store]:
         """The last stores of a tile, as many as there are registers for."""
         held: list[Store] = []
-        spare = self._plan.spare_registers
+        spare = self._plan.holding_registers
         for store in reversed(self._stores):
             spare -= store.piece.rows * self._results[store.result].dtype.itemsize // 8
             if spare < 0:
@@ -131,22 +144,51 @@ class Epilogue:
         zeros = (jnp.zeros((PANEL, s.piece.rows), self._results[s.result].dtype) for s in self.held)
         return [plgpu.layout_cast(x, plgpu.Layout.WGMMA) for x in zeros]
 
-    def fetch_inputs(self, tile: Tile) -> None:
-        """Starts loading the tile's vectors and residual. Every store of the previous tile must have begun."""
+    def input_chores(self, tile: Tile) -> list[Chore]:
+        """Load the tile's vectors and residual, once every store of the previous tile has begun.
+
+        Pieces of the residual for which there is no buffer come early, and a chore returns them in registers.
+        """
         if self._scratch.inputs_arrived is None:
-            return
-        arrived, residual = self._scratch.inputs_arrived.at[self._consumer], self._operands.residual
-        if residual is not None:
+            return []
+        staging = self._staging.get(self._residual_dtype_name or "")
+        buffers = staging.buffers if staging else 0
+        staged, early = self._pieces[:buffers], self._pieces[buffers:] if staging else []
+        arrived = self._scratch.inputs_arrived.at[self._consumer]
+
+        def fetch() -> None:
+            self._fetch_residual(tile, staged, arrived)
+            self._fetch_vectors(tile, arrived)
+
+        if not (staging and early):
+            return [fetch]
+        early_arrived = self._scratch.early_residual_arrived.at[self._consumer]
+
+        def read_then_fetch() -> list[jax.Array]:
+            plgpu.barrier_wait(early_arrived)
+            values = lax.optimization_barrier([staging.read(i, piece.rows) for i, piece in enumerate(early)])
+            fetch()
+            return values
+
+        pause: list[Chore] = [lambda: None] * _STEPS_FOR_A_LOAD
+        return [lambda: self._fetch_residual(tile, early, early_arrived), *pause, read_then_fetch]
+
+    def _fetch_residual(self, tile: Tile, pieces: Sequence[Piece], arrived: Ref) -> None:
+        residual = self._operands.residual
+        if pieces:
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        plgpu.commit_smem()  # Every thread has read the previous tile's.
+        plgpu.commit_smem()  # Every thread has read what is about to be overwritten, here or among the vectors.
+        for buffer, piece in enumerate(pieces):
+            for smem, gmem in self._windows(residual, tile.entry(residual), tile, piece, buffer):
+                plgpu.copy_gmem_to_smem(gmem, smem, arrived)
+
+    def _fetch_vectors(self, tile: Tile, arrived: Ref) -> None:
         for name, smem in self._scratch.vectors.items():
-            ref = getattr(self._operands, name)
-            span = pl.ds(tile.row if name == "scale_a" else self._first_column(tile), smem.shape[1])
-            plgpu.copy_gmem_to_smem(ref.at[*tile.entry(ref), span], smem.at[self._consumer], arrived)
-        if residual is not None:
-            for buffer, piece in enumerate(self._pieces):
-                for smem, gmem in self._windows(residual, tile.entry(residual), tile, piece, buffer):
-                    plgpu.copy_gmem_to_smem(gmem, smem, arrived)
+            ref, box = getattr(self._operands, name), min(smem.shape[1], _VECTOR_BOX)
+            first = tile.row if name == "scale_a" else self._first_column(tile)
+            for start in range(0, smem.shape[1], box):
+                source = ref.at[*tile.entry(ref), pl.ds(first + start, box)]
+                plgpu.copy_gmem_to_smem(source, smem.at[self._consumer, pl.ds(start, box)], arrived)
 
     def read_scalars(self, tile: Tile) -> list[jax.Array]:
         """The scales that are one number. Reading them before the main loop hides the wait."""
@@ -155,13 +197,15 @@ class Epilogue:
             x[*tile.entry(x), 0].astype(jnp.float32) for x in scales if x is not None and x.shape[-1] == 1
         ]
 
-    def finish(self, tile: Tile, sums: Sums, scalars: Sequence[jax.Array]) -> list[jax.Array]:
+    def finish(
+        self, tile: Tile, sums: Sums, scalars: Sequence[jax.Array], early_residual: Sequence[jax.Array]
+    ) -> list[jax.Array]:
         """Computes the results and stores the first of them. Returns the values of the `held` stores."""
         if self._scratch.inputs_arrived is not None:
             plgpu.barrier_wait(self._scratch.inputs_arrived.at[self._consumer])
         stores, held = iter(self._stores), []
         for index, piece in enumerate(self._pieces):
-            for value in self._compute(index, piece, sums, scalars):
+            for value in self._compute(piece, sums, scalars, self._residual(index, early_residual)):
                 if (store := next(stores)) in self.held:
                     held.append(value)
                 else:
@@ -169,7 +213,19 @@ class Epilogue:
         # Without the barrier the rounding sinks into the next tile, and the loop carries float32.
         return lax.optimization_barrier(held) if held else []
 
-    def _compute(self, index: int, piece: Piece, sums: Sums, scalars: Sequence[jax.Array]) -> list[jax.Array]:
+    def _residual(self, index: int, early: Sequence[jax.Array]) -> jax.Array | None:
+        if self._residual_dtype_name is None:
+            return None
+        staging = self._staging[self._residual_dtype_name]
+        return (
+            staging.read(index, self._pieces[index].rows)
+            if index < staging.buffers
+            else early[index - staging.buffers]
+        )
+
+    def _compute(
+        self, piece: Piece, sums: Sums, scalars: Sequence[jax.Array], residual: jax.Array | None
+    ) -> list[jax.Array]:
         arguments = []
         for total, bias in zip(sums[piece.panel], ("bias", "bias2"), strict=False):
             z = total[:, piece.start : piece.start + piece.rows]
@@ -181,8 +237,8 @@ class Epilogue:
         values = arguments
         if self._activation is not None:
             values = [self._activation.in_kernel(*arguments), *arguments]
-        if self._residual_dtype_name is not None:
-            values[0] += self._staging[self._residual_dtype_name].read(index, piece.rows).astype(jnp.float32)
+        if residual is not None:
+            values[0] += residual.astype(jnp.float32)
         return [value.astype(ref.dtype) for value, ref in zip(values, self._results, strict=False)]
 
     def _with_vector(

@@ -15,49 +15,18 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_cluster._ops.matmul.elementwise import Elementwise
-from jax_cluster._ops.matmul.epilogue import Epilogue, EpilogueScratch, Sums, epilogue_scratch
+from jax_cluster._ops.matmul.epilogue import Chore, Epilogue, EpilogueScratch, Sums, epilogue_scratch
 from jax_cluster._ops.matmul.operands import Operands
-from jax_cluster._ops.matmul.plan import KNOBS, PANEL, PRODUCER_REGISTERS, Plan
+from jax_cluster._ops.matmul.plan import PANEL, PRODUCER_REGISTERS, Plan
 from jax_cluster._ops.matmul.tiles import ALONG_M, ALONG_N, PART, WARPGROUP, Schedule
 from jax_cluster.primitives.cluster import cluster_sync
-from jax_cluster.primitives.ring import Ring
+from jax_cluster.primitives.open_ring import OpenRing
 from jax_cluster.primitives.scalar import Index
 from jax_cluster.primitives.smem import SWIZZLE_BYTES, Ref, tiled_smem
 
-Chore = Callable[[], None]
+Arrays = list[jax.Array]
 Product = Callable[[Index, Ref], None]  # Of a slot, into an accumulator.
 _STRIP = 8  # Rows of a partial sum whose loads from a peer coalesce.
-
-
-from jax_cluster.primitives.turns import Turns
-
-
-class BarrierTurns:
-    def __init__(self, barriers, warpgroup, count):
-        self.mine, self.next = barriers.at[warpgroup], barriers.at[lax.rem(warpgroup + 1, count)]
-        pl.when(warpgroup == count - 1)(self.give)
-
-    def take(self):
-        plgpu.barrier_wait(self.mine)
-
-    def give(self):
-        plgpu.barrier_arrive(self.next)
-
-    def close(self):
-        pass
-
-
-class PrimedRing(Ring):
-    def open(self):
-        pass
-
-    def acquire(self, item):
-        slot = self.slot(item)
-        pl.when(item >= self.stages)(lambda: plgpu.barrier_wait(self._empty.at[slot]))
-        return self._full.at[slot]
-
-    def drain_after(self, items):
-        pl.loop(items, items + self.stages)(lambda i: (self.acquire(i), None)[1])
 
 
 class Slots(NamedTuple):
@@ -70,7 +39,6 @@ class Scratch(NamedTuple):
     ring: Any
     epilogue: EpilogueScratch
     parts_met: Any
-    skew: Any
 
 
 def scratch_types(plan: Plan, operands: Operands) -> Scratch:
@@ -83,7 +51,7 @@ def scratch_types(plan: Plan, operands: Operands) -> Scratch:
     # Through an untiled view TMA takes an array of any size. It has the same bytes if it is one panel wide.
     untiled = functools.partial(plgpu.SMEM, transforms=(plgpu.SwizzleTransform(SWIZZLE_BYTES),))
     views: list[Any] = [
-        Slots(untiled(*a) if a_shape[-1] == tile_k else tiled_smem(*a), untiled(*b)),
+        Slots(tiled_smem(*a) if plan.a_is_tiled else untiled(*a), untiled(*b)),
         Slots(tiled_smem(*a), tiled_smem(*b)),
     ]
     parts_met = None
@@ -93,29 +61,11 @@ def scratch_types(plan: Plan, operands: Operands) -> Scratch:
             plgpu.ClusterBarrier(collective_axes=(PART,), num_arrivals=plan.consumers),
             plgpu.Barrier(num_arrivals=plan.consumers),
         )
-    copies = b_panels[0] * b_panels[1] + (plan.tile_m // PANEL if plan.a_in_panels else 1)
-    ring = Ring.barriers(plan.stages, consumers=plan.consumers, copies=copies)
-    if axes := _ring_axes(plan):
-        ring = (
-            ring[0],
-            plgpu.ClusterBarrier(collective_axes=axes, num_arrivals=plan.consumers, num_barriers=plan.stages),
-        )
-    return Scratch(
-        plgpu.RefUnion(*views),
-        ring,
-        epilogue_scratch(plan, operands),
-        parts_met,
-        plgpu.Barrier()
-        if KNOBS.get("skew")
-        else plgpu.Barrier(num_barriers=plan.consumers)
-        if KNOBS.get("turns") == 2
-        else None,
-    )
-
-
-def _ring_axes(plan: Plan) -> tuple[str, ...]:
-    sizes = {ALONG_M: plan.config.cluster_m + KNOBS.get("pair1", 0), ALONG_N: plan.config.cluster_n}
-    return tuple(axis for axis, size in sizes.items() if size > 1)
+    copies = b_panels[0] * b_panels[1] + (1 if plan.a_is_tiled else len(plan.row_spans))
+    sizes = {ALONG_M: plan.config.cluster_m, ALONG_N: plan.config.cluster_n}
+    multicast = tuple(axis for axis, size in sizes.items() if size > 1)
+    ring = OpenRing.barriers_across(multicast, plan.stages, consumers=plan.consumers, copies=copies)
+    return Scratch(plgpu.RefUnion(*views), ring, epilogue_scratch(plan, operands), parts_met)
 
 
 def kernel(
@@ -127,8 +77,7 @@ def kernel(
     scratch: Scratch,
 ) -> None:
     warpgroup = lax.axis_index(WARPGROUP)
-    schedule, ring = Schedule(plan, batch_shape), (Ring if KNOBS.get("open") else PrimedRing)(scratch.ring)
-    ring.skew = scratch.skew
+    schedule, ring = Schedule(plan, batch_shape), OpenRing(scratch.ring)
     for_tma, *_ = scratch.slots
 
     @pl.when(warpgroup == plan.consumers)
@@ -141,22 +90,15 @@ def kernel(
 
     @pl.when(warpgroup < plan.consumers)
     def _consumer() -> None:
-        ring.open()
         if plan.consumer_registers:
             plgpu.set_max_registers(plan.consumer_registers, action="increase")
         epilogue = Epilogue(plan, activation, operands, results, scratch.epilogue, warpgroup)
         consume = consume_split_tile if plan.config.cluster_k > 1 else consume_tiles
-        if KNOBS.get("skew"):
-            pl.when(warpgroup == plan.consumers - 1)(lambda: plgpu.barrier_wait(scratch.skew))
-        ring.turns = Turns(warpgroup, plan.consumers if KNOBS.get("turns") == 1 else 1)
-        if KNOBS.get("turns") == 2:
-            ring.turns = BarrierTurns(scratch.skew, warpgroup, plan.consumers)
         consume(plan, schedule, ring, scratch, epilogue)
-        ring.turns.close()
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 
-def produce(plan: Plan, schedule: Schedule, ring: Ring, operands: Operands, slots: Slots) -> None:
+def produce(plan: Plan, schedule: Schedule, ring: OpenRing, operands: Operands, slots: Slots) -> None:
     problem, config = plan.problem, plan.config
     terms = [(operands.a, [operands.b, operands.b2][: problem.branches]), (operands.a2, [operands.b2])]
 
@@ -165,13 +107,13 @@ def produce(plan: Plan, schedule: Schedule, ring: Ring, operands: Operands, slot
         tile = schedule[t]
         # A class of rows starts as far before 0 as its rows are past a cache line. TMA reads zeros there.
         first_k = (tile.split * config.cluster_k + schedule.part) * (plan.steps * plan.tile_k)
-        first_k -= tile.row_class * (problem.k % plan.tile_k) & (plan.tile_k - 1)
+        first_k -= tile.row_class * (problem.k % plan.tile_k) & (plan.a_alignment // problem.itemsize - 1)
 
         def load(term: int, step: jax.Array) -> None:
             item = (t * problem.terms + term) * plan.steps + step
-            if not KNOBS.get("nozigzag"):
+            if not plan.overlaps:  # Tiles that store the same element must sum it in the same order.
                 step = jnp.where(t & 1 == 1, plan.steps - 1 - step, step)  # Start on what L2 has just seen.
-            (a, bs), k = terms[term], pl.ds(first_k + step * plan.tile_k, plan.tile_k)
+            (a_ref, bs), k = terms[term], pl.ds(first_k + step * plan.tile_k, plan.tile_k)
             copy = functools.partial(plgpu.copy_gmem_to_smem, barrier=ring.acquire(item))
             copy_a = functools.partial(copy, collective_axes=ALONG_N if config.cluster_n > 1 else None)
             copy_b = functools.partial(copy, collective_axes=ALONG_M if config.cluster_m > 1 else None)
@@ -181,25 +123,27 @@ def produce(plan: Plan, schedule: Schedule, ring: Ring, operands: Operands, slot
                 window = (columns, k) if problem.transpose_b else (k, columns)
                 for branch, b in enumerate(bs):
                     copy_b(b.at[*tile.entry(b), *window], slots.b.at[slot, panel, branch])
-            if plan.a_in_panels:
-                for panel in range(plan.tile_m // PANEL):
-                    copy_a(
-                        a.at[*tile.entry(a), k, pl.ds(tile.row + panel * PANEL, PANEL)],
-                        slots.a.at[slot, panel],
-                    )
-            else:
-                rows = pl.ds(tile.row, plan.tile_m)
-                of_a = (k, rows) if problem.transpose_a else (rows, tile.row_class, k)
-                copy_a(a.at[*tile.entry(a), *of_a], slots.a.at[slot])
+            a = lambda *window: a_ref.at[*tile.entry(a_ref), *window]
+            if plan.a_is_tiled:
+                copy_a(a(k, pl.ds(tile.row, plan.tile_m)), slots.a.at[slot])
+                return
+            for span, (start, size) in enumerate(plan.row_spans):
+                rows = pl.ds(tile.row + start, size)
+                copy_a(
+                    a(k, rows) if problem.transpose_a else a(rows, tile.row_class, k),
+                    _span_of(plan, slots.a, slot, span),
+                )
 
         for term in range(problem.terms):
             pl.loop(0, plan.steps)(functools.partial(load, term))
 
     if plan.pair > 1:
-        ring.drain() if KNOBS.get("open") else ring.drain_after(schedule.count * plan.items)
+        ring.drain_after(schedule.count * plan.items)
 
 
-def consume_tiles(plan: Plan, schedule: Schedule, ring: Ring, scratch: Scratch, epilogue: Epilogue) -> None:
+def consume_tiles(
+    plan: Plan, schedule: Schedule, ring: OpenRing, scratch: Scratch, epilogue: Epilogue
+) -> None:
     """A finished tile waits in registers, rounded, and is stored under the first steps of the next."""
     _, slots = scratch.slots
 
@@ -214,10 +158,9 @@ def consume_tiles(plan: Plan, schedule: Schedule, ring: Ring, scratch: Scratch, 
         chores: list[Chore] = [
             functools.partial(pl.when(t > 0), store) for store in stores(jnp.maximum(t - 1, 0), held)
         ]
-        if scratch.epilogue.inputs_arrived is not None:
-            chores.append(lambda: epilogue.fetch_inputs(tile))
         scalars = epilogue.read_scalars(tile)
-        return epilogue.finish(tile, multiply(plan, ring, slots, t, chores), scalars)
+        sums, residuals = multiply(plan, ring, slots, t, chores + epilogue.input_chores(tile))
+        return epilogue.finish(tile, sums, scalars, residuals)
 
     held = lax.fori_loop(0, schedule.count, one_tile, epilogue.nothing_held())
     for store in stores(schedule.count - 1, held):
@@ -225,7 +168,7 @@ def consume_tiles(plan: Plan, schedule: Schedule, ring: Ring, scratch: Scratch, 
 
 
 def consume_split_tile(
-    plan: Plan, schedule: Schedule, ring: Ring, scratch: Scratch, epilogue: Epilogue
+    plan: Plan, schedule: Schedule, ring: OpenRing, scratch: Scratch, epilogue: Epilogue
 ) -> None:
     """Each block of the cluster sums its part of K. Then it adds up, in a fixed order, its share of the rows."""
     (_, slots, partial_sums), (parts_met, ring_unused) = scratch.slots, scratch.parts_met
@@ -235,9 +178,8 @@ def consume_split_tile(
     first_strip = jnp.minimum(schedule.part * share, strips - share)
     tile = schedule[0]
     tile = tile._replace(row=tile.row + first_strip * _STRIP)
-    epilogue.fetch_inputs(tile)
     scalars = epilogue.read_scalars(tile)
-    sums = multiply(plan, ring, slots, 0, [])
+    sums, residuals = multiply(plan, ring, slots, 0, epilogue.input_chores(tile))
 
     plgpu.barrier_arrive(ring_unused)
     plgpu.barrier_wait(ring_unused)
@@ -261,12 +203,16 @@ def consume_split_tile(
             lax.add, (share_of(part, panel, branch) for part in range(plan.config.cluster_k))
         )
 
-    epilogue.finish(tile, [[total(panel, branch) for branch in branches] for panel in panels], scalars)
+    epilogue.finish(
+        tile, [[total(panel, branch) for branch in branches] for panel in panels], scalars, residuals
+    )
     cluster_sync(parts_met)  # A block's shared memory must outlive its peers' reads.
 
 
-def multiply(plan: Plan, ring: Ring, slots: Slots, t: Index, chores: Sequence[Chore]) -> Sums:
-    """This consumer's sums for the block's t-th tile. It does the chores meanwhile."""
+def multiply(
+    plan: Plan, ring: OpenRing, slots: Slots, t: Index, chores: Sequence[Chore]
+) -> tuple[Sums, Arrays]:
+    """This consumer's sums for the block's t-th tile, and what the chores that it does meanwhile return."""
     branches = plan.problem.branches
     # Without the barrier ptxas hoists the descriptors out of the loop, and spills them.
     first_item = lax.optimization_barrier(jnp.int32(t * plan.items))
@@ -276,41 +222,45 @@ def multiply(plan: Plan, ring: Ring, slots: Slots, t: Index, chores: Sequence[Ch
         for branch in range(branches)
     ]
     summed = _sum_with_promotion if plan.problem.promotes else _sum_in_accumulators
-    sums = summed(plan, ring, first_item, products, chores)
-    return [sums[i : i + branches] for i in range(0, len(sums), branches)]
+    sums, returned = summed(plan, ring, first_item, products, chores)
+    return [sums[i : i + branches] for i in range(0, len(sums), branches)], returned
 
 
 def _issue(plan: Plan, slots: Slots, panel: int, branch: int, slot: Index, acc: Ref) -> None:
     """Starts adding one slot's product for one panel of `b` to `acc`."""
     b = slots.b.at[slot, lax.axis_index(WARPGROUP) * plan.panels + panel, branch]
     b = b if plan.problem.transpose_b else b.transpose((1, 0))
+    for span, (start, size) in enumerate(plan.row_spans):
+        a = _span_of(plan, slots.a, slot, span)
+        part = acc if size == plan.tile_m else acc.at[:, pl.ds(start, size)]
+        plgpu.wgmma(part, b, a if plan.problem.transpose_a else a.transpose((1, 0)))
+
+
+def _span_of(plan: Plan, a_slots: Ref, slot: Index, span: int) -> Ref:
+    """The rows of `a` that one wgmma takes."""
     if plan.a_in_panels:
-        for rows in range(plan.tile_m // PANEL):
-            plgpu.wgmma(acc.at[:, pl.ds(rows * PANEL, PANEL)], b, slots.a.at[slot, rows])
-    else:
-        a = slots.a.at[slot]
-        plgpu.wgmma(acc, b, a if plan.problem.transpose_a else a.transpose((1, 0)))
+        return a_slots.at[slot, span]
+    rows = pl.ds(*plan.row_spans[span])
+    return a_slots.at[slot, :, rows] if plan.problem.transpose_a else a_slots.at[slot, rows]
 
 
 def _sum_in_accumulators(
-    plan: Plan, ring: Ring, first_item: jax.Array, products: Sequence[Product], chores: Sequence[Chore]
-) -> list[jax.Array]:
+    plan: Plan, ring: OpenRing, first_item: jax.Array, products: Sequence[Product], chores: Sequence[Chore]
+) -> tuple[Arrays, Arrays]:
     """One chore runs under the wgmmas of each of the first steps."""
-    # With a second consumer to keep the tensor cores busy, waiting for each step frees its slot sooner.
-    lags = KNOBS.get("lag", True)
-    wgmmas = len(products) * (plan.tile_m // PANEL if plan.a_in_panels else 1)
+    # Leaving a step in flight hides the wait for it, but holds a slot longer than a short ring can afford.
+    lags = plan.stages > 3 or plan.consumers == 1
+    wgmmas = len(products) * len(plan.row_spans)
 
-    def run(*accs: Ref) -> list[jax.Array]:
+    def run(*accs: Ref) -> tuple[Arrays, Arrays]:
+        returned: Arrays = []
+
         def step(index: Index, chore: Chore = lambda: None) -> None:
             item = first_item + index
             ring.wait(item)
             for product, acc in zip(products, accs, strict=True):
                 product(ring.slot(item), acc)
-            if skew := KNOBS.get("skew"):
-                plgpu.barrier_arrive(
-                    ring.skew, predicate=(item == skew - 1) & (lax.axis_index(WARPGROUP) == 0)
-                )
-            chore()
+            returned.extend(chore() or ())
             plgpu.wgmma_wait(wgmmas if lags else 0)
             if lags:
                 pl.when(index > 0)(lambda: ring.release(item - 1))
@@ -322,18 +272,18 @@ def _sum_in_accumulators(
         if len(chores) < plan.items:
             pl.loop(len(chores), plan.items)(step)
         for chore in chores[plan.items :]:
-            chore()
+            returned.extend(chore() or ())
         sums = [acc[...] for acc in accs]
         if lags:
             ring.release(first_item + plan.items - 1)
-        return sums
+        return sums, returned
 
     return pl.run_scoped(run, *[plgpu.ACC((PANEL, plan.tile_m), jnp.float32)] * len(products))
 
 
 def _sum_with_promotion(
-    plan: Plan, ring: Ring, first_item: jax.Array, products: Sequence[Product], chores: Sequence[Chore]
-) -> list[jax.Array]:
+    plan: Plan, ring: OpenRing, first_item: jax.Array, products: Sequence[Product], chores: Sequence[Chore]
+) -> tuple[Arrays, Arrays]:
     """The float8 tensor cores keep about 14 bits of a sum, so each step's is added to a float32 total."""
     shape = PANEL, plan.tile_m
 
@@ -341,9 +291,7 @@ def _sum_with_promotion(
         item, totals = first_item + index, list(totals)
 
         def partial_sum(product: Product, acc: Ref) -> jax.Array:
-            ring.turns.take()
             product(ring.slot(item), acc)
-            ring.turns.give()
             return acc[...]
 
         ring.wait(item)
@@ -354,7 +302,6 @@ def _sum_with_promotion(
             totals[i] = lax.optimization_barrier(totals[i] + partial)
         return totals
 
-    for chore in chores:  # Unrolling steps around them would spill.
-        chore()
+    returned = [x for chore in chores for x in chore() or ()]  # Unrolling steps around them would spill.
     zeros = plgpu.layout_cast(jnp.zeros(shape, jnp.float32), plgpu.Layout.WGMMA)
-    return lax.fori_loop(0, plan.items, step, [zeros] * len(products))
+    return lax.fori_loop(0, plan.items, step, [zeros] * len(products)), returned

@@ -17,13 +17,24 @@ KNOBS: dict = {}
 
 PANEL = 64  # Columns of the output per wgmma.
 _ALIGNMENT = 1024  # Of every buffer in shared memory.
+_TMA_STRIDE_BYTES = 16
 _BARRIER_BYTES = 1024
 _BAND_COLUMNS = 2048  # A wave of tiles this wide is about square, so it reads the fewest bytes.
 _MOST_USEFUL_STAGES = 8
+_STEPS_TO_HIDE_TWO_LOADS = 10
 
 # By the number of consumer warpgroups: a thread's registers, and how many of them may hold data.
-_REGISTERS = {1: (None, 208), 2: (232, 196), 3: (160, 124)}
+_REGISTERS = {1: (None, 200), 2: (232, 196), 3: (160, 128)}
 PRODUCER_REGISTERS = {1: None, 2: 40, 3: 32}
+
+
+def padded_length(length: int, itemsize: int) -> int:
+    """Rows that TMA cannot step over are padded. Long ones may then as well fill their cache lines."""
+    size = length * itemsize
+    if size % _TMA_STRIDE_BYTES == 0:
+        return length
+    unit = SWIZZLE_BYTES if size > 8 * SWIZZLE_BYTES else _TMA_STRIDE_BYTES
+    return (size + -size % unit) // itemsize
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -74,16 +85,20 @@ class Problem:
     def flops(self) -> int:
         return 2 * self.batch * self.m * self.n * self.k * self.terms * self.branches
 
-    @property
-    def row_classes(self) -> int:
-        """Into how many interleaved classes the rows of `a` can be dealt, so that each is aligned alike.
+    def alignment(self, length: int) -> int:
+        """In bytes, up to a cache line, of every row of an operand whose rows have this length."""
+        return math.gcd(padded_length(length, self.itemsize) * self.itemsize, SWIZZLE_BYTES)
 
-        A row that straddles two cache lines costs TMA two requests, and with a ragged K most do. But rows that
-        are this far apart are off by the same amount, so a tile takes rows of one class and starts K that early.
+    @property
+    def row_classes(self) -> list[int]:
+        """The numbers of interleaved classes into which the rows of `a` can be dealt, the most useful first.
+
+        TMA is slow on rows that start within a cache line, and with a ragged K most do. But rows that are a class
+        apart are off by the same amount, so a tile can take the rows of one class and start K that much early.
         """
-        classes = SWIZZLE_BYTES // math.gcd(self.k * self.itemsize, SWIZZLE_BYTES)
-        padded = self.k * self.itemsize % 16
-        return 1 if padded or self.transpose_a or self.row_vector or self.m % classes else classes
+        if self.transpose_a or self.row_vector or self.k * self.itemsize % _TMA_STRIDE_BYTES:
+            return [1]
+        return [n for n in (8, 4, 2, 1) if self.m % n == 0 and n * self.alignment(self.k) <= SWIZZLE_BYTES]
 
     def without_epilogue(self) -> "Problem":
         """The first of two kernels, which leaves float32 sums."""
@@ -112,8 +127,12 @@ class Plan:
         self.consumer_registers, self._data_registers = _REGISTERS[self.consumers]
         # A transposed `a` can be one wide operand only if TMA can tile it, which it cannot with ragged edges.
         self.a_in_panels = problem.transpose_a and bool(problem.m % PANEL or problem.k % 8)
+        self.a_is_tiled = problem.transpose_a and not self.a_in_panels
 
         self.row_classes = self._row_classes()
+        self.a_alignment = (
+            problem.alignment(problem.m if problem.transpose_a else problem.k) * self.row_classes
+        )
         self.steps = self._steps(self.row_classes)
         self.items = self.steps * problem.terms  # Slots of the ring that one tile passes through.
         self.tiles_per_class = self._tiles_per_class(self.row_classes)
@@ -128,21 +147,27 @@ class Plan:
             self.tile_columns * self.tile_n * config.cluster_n,
             KNOBS.get("band", _BAND_COLUMNS) // problem.branches,
         )
-        self.band = cdiv(self.tile_columns, bands)
+        self.band = KNOBS.get("bandtiles") or cdiv(self.tile_columns, bands)
+        # TMA is slow to fill in zeros, so tiles at the edges move inwards and store some elements a second time.
+        self.last_row = max(0, 8 * cdiv(problem.m // self.row_classes, 8) - self.tile_m)
+        self.last_column = max(0, 8 * cdiv(problem.n, 8) - self.tile_n)
+        self.overlaps = (self.tiles_per_class * config.cluster_m - 1) * self.tile_m > self.last_row or (
+            self.tile_columns * config.cluster_n - 1
+        ) * self.tile_n > self.last_column
         self.stored_rows = 8 * cdiv(self.tile_m // 8, config.cluster_k)  # Of a tile, by each block.
 
     def _row_classes(self) -> int:
-        """The problem's classes, if they cost no further tile and hardly any further step."""
-        classes = self.problem.row_classes
-        same_tiles = classes * self._tiles_per_class(classes) == self._tiles_per_class(1)
-        return (
+        """The most that cost no further tile, and hardly any further step."""
+        return next(
             classes
-            if same_tiles and self._steps(classes) <= KNOBS.get("realign", 1.03) * self._steps(1)
-            else 1
+            for classes in self.problem.row_classes
+            if classes * self._tiles_per_class(classes) == self._tiles_per_class(1)
+            and self._steps(classes) <= 1.03 * self._steps(1)
+            and classes <= KNOBS.get("classes", 8)
         )
 
     def _steps(self, classes: int) -> int:
-        earliest_start = self.tile_k - self.tile_k // classes
+        earliest_start = (classes - 1) * self.problem.alignment(self.problem.k) // self.problem.itemsize
         return cdiv(
             self.problem.k + earliest_start, self.tile_k * self.config.split_k * self.config.cluster_k
         )
@@ -151,17 +176,32 @@ class Plan:
         return cdiv(self.problem.m // classes, self.tile_m * self.config.cluster_m)
 
     @property
+    def row_spans(self) -> list[tuple[int, int]]:
+        """The first row and the number of rows of each wgmma that a tile's height takes."""
+        # One wgmma must fit the registers given at launch, which are fewer with three consumers.
+        widest = PANEL if self.a_in_panels else 192 if self.consumers == 3 else 256
+        unit = PANEL if self.problem.transpose_a else 8
+        size = unit * cdiv(self.tile_m, unit * cdiv(self.tile_m, widest))
+        return [(start, min(size, self.tile_m - start)) for start in range(0, self.tile_m, size)]
+
+    @property
     def accumulator_registers(self) -> int:
         return (self.panels * self.problem.branches + self.problem.promotes) * self.tile_m // 2
 
     @property
     def spare_registers(self) -> int:
-        """Those in which a finished tile may wait while the next is multiplied."""
         problem = self.problem
-        if self.workers == self.tiles or problem.promotes or KNOBS.get("nohold"):
+        if problem.promotes:
             return 0
         addresses = 8 * (problem.row_vector + problem.column_vectors + len(problem.result_dtypes) - 1)
-        return self._data_registers - self.accumulator_registers - addresses
+        return max(
+            0, self._data_registers - self.accumulator_registers - addresses - 4 * (self.consumers == 3)
+        )
+
+    @property
+    def holding_registers(self) -> int:
+        """Those in which a finished tile may wait while the next is multiplied."""
+        return 0 if self.workers == self.tiles else self.spare_registers
 
     @property
     def stage_bytes(self) -> int:
@@ -178,7 +218,7 @@ class Plan:
     def _stagings(self) -> list[tuple[int, int]]:
         """The choices of (rows stored together, buffers for them), from the best to the smallest."""
         rows = self.stored_rows
-        return [(min(64, rows), 4), (min(64, rows), 2), (min(32, rows), 2)][KNOBS.get("staging", 0) :]
+        return [(min(64, rows), 4), (min(64, rows), 2), (min(32, rows), 2)]
 
     @functools.cached_property
     def _staging(self) -> tuple[int, int]:
@@ -197,13 +237,18 @@ class Plan:
     def _buffers(self, piece_rows: int, most: int) -> dict[np.dtype, int]:
         pieces, dtypes = self.panels * cdiv(self.stored_rows, piece_rows), self.problem.result_dtypes
         counts = {dtype: min(most, pieces * dtypes.count(dtype)) for dtype in dtypes}
-        if self.problem.residual_dtype is not None:  # It comes in whole, and the output leaves in its place.
-            counts[self.problem.residual_dtype] = pieces
+        if (residual := self.problem.residual_dtype) is not None:
+            # The output leaves through its buffers. Up to half of it can wait in registers instead.
+            in_registers = min(pieces // 2, self.spare_registers * 8 // (piece_rows * residual.itemsize))
+            long_enough = self.items >= _STEPS_TO_HIDE_TWO_LOADS and not KNOBS.get("whole")
+            counts[residual] = pieces - (in_registers if most == 2 and long_enough else 0)
         return counts
 
     def _epilogue_bytes(self, piece_rows: int, most: int) -> int:
         staging = sum(dtype.itemsize * count for dtype, count in self._buffers(piece_rows, most).items())
-        vectors = self.problem.column_vectors + self.consumers * self.problem.row_vector
+        vectors = self.problem.column_vectors
+        if self.problem.row_vector:
+            vectors += cdiv(self.consumers * cdiv(self.stored_rows, 128) * 128 * 4, _ALIGNMENT)
         return self.consumers * staging * piece_rows * PANEL + vectors * _ALIGNMENT + _BARRIER_BYTES
 
     @property
@@ -220,8 +265,6 @@ class Plan:
         device = self.device
         if self.problem.transpose_a and self.tile_m % PANEL:
             return f"with a transposed left operand tile_m must be a multiple of {PANEL}"
-        if self.consumers == 3 and self.tile_m > 192:  # One wgmma must fit the registers given at launch.
-            return "with tile_n=192 the registers allow a tile_m of at most 192"
         if self.accumulator_registers > self._data_registers:
             return (
                 f"its accumulators need {self.accumulator_registers} registers a thread, and the limit is "
