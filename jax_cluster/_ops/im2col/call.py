@@ -19,8 +19,9 @@ _DTYPES = (
 )
 _ALIGNMENT = 16
 _LONGEST_STRIDE = 8
-_BOX_SIDE = 256  # Of a TMA copy, in pixels or in 4-byte words.
-_TILE_BYTES = 16 * 1024
+_WIDEST_COPY = 1024  # Bytes of a pixel: 256 words.
+# With 32 blocks to an SM, small tiles keep enough bytes in flight. Longer runs of narrow pixels are slower.
+_TILE_BYTES, _TILE_PIXELS = 4096, 32
 
 
 class Operands(NamedTuple):
@@ -63,10 +64,10 @@ def obstacle(x: jax.Array, axes: Axes) -> str | None:
 
 
 def choose_tile(pixel_bytes: int) -> Tile:
-    pieces = math.ceil(pixel_bytes / (4 * _BOX_SIDE))
-    # Whole 128-byte lines, so that no two blocks write to one.
+    pieces = math.ceil(pixel_bytes / _WIDEST_COPY)
+    # Pieces of a pixel are whole 128-byte lines.
     width = pixel_bytes if pieces == 1 else math.ceil(pixel_bytes / pieces / 128) * 128
-    return Tile(min(_TILE_BYTES // width, _BOX_SIDE), width)
+    return Tile(min(_TILE_BYTES // width, _TILE_PIXELS), width)
 
 
 def gather_in_tiles(x: jax.Array, axes: Axes, tile: Tile) -> jax.Array:
