@@ -6,13 +6,6 @@
 
 namespace jax_cluster::decode {
 
-inline constexpr int kAppendThreads = 256;
-
-// A new token's heads are its keys, its values and, if they are rotated, its queries.
-__host__ __device__ inline int AppendedHeads(const Shape& shape, const AppendParams& a) {
-  return shape.kv_heads * (2 + (a.rotary_pairs ? shape.heads_per_kv : 0));
-}
-
 // One of a head's dims under the rotation: it becomes own * cos + sign * partner * sin of the pair's angle.
 struct Rotation {
   int partner, pair;
@@ -77,17 +70,18 @@ __device__ inline void StoreInPool(const Params& p, void* pool, int64_t index, f
   }
 }
 
-// A thread takes four dims of one head of new token blockIdx.x.
+// A thread takes four dims of one head of one new token.
 __device__ inline void Append(const Params& p, const AppendParams& a) {
   const Shape& shape = p.shape;
-  const int element = 4 * (blockIdx.y * kAppendThreads + threadIdx.x);
-  const int index = blockIdx.x / shape.new_tokens, token = blockIdx.x % shape.new_tokens;
+  const int batch_token = blockIdx.x / a.token_blocks,
+            element = 4 * (blockIdx.x % a.token_blocks * kAppendThreads + threadIdx.x);
+  const int index = batch_token / shape.new_tokens, token = batch_token % shape.new_tokens;
   const int any_head = element / shape.head_dim, dim = element % shape.head_dim;
-  if (any_head >= AppendedHeads(shape, a)) return;
+  if (index >= shape.batch || any_head >= AppendedHeads(shape, a)) return;
   const bool is_key = any_head < shape.kv_heads, is_query = any_head >= 2 * shape.kv_heads;
   const int head = any_head - (is_key ? 0 : is_query ? 2 : 1) * shape.kv_heads;
   const int heads = shape.kv_heads * (is_query ? shape.heads_per_kv : 1);
-  const int64_t offset = (int64_t{blockIdx.x} * heads + head) * shape.head_dim;
+  const int64_t offset = (int64_t{batch_token} * heads + head) * shape.head_dim;
   const uint16_t* source = (is_key ? a.key : is_query ? a.query : a.value) + offset;
 
   const ushort4 bits = *reinterpret_cast<const ushort4*>(source + dim);

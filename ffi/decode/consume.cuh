@@ -22,7 +22,9 @@ struct Consumer {
     first_token = member * kWarpTokens;
   }
 
-  __device__ void SyncTeam(const Tiling& tiling) const { SyncNamed(1 + team, 32 * tiling.token_warps); }
+  __device__ void SyncTeam(const Tiling& tiling) const {
+    SyncNamed(kFirstTeam + team, 32 * tiling.token_warps);
+  }
 };
 
 // Hides where `x` came from, or the compiler would work it out again for every tile.
@@ -76,7 +78,12 @@ __device__ void FinishSegment(const Params& p, const Consumer& me, const Share& 
       return Piece::Read(team_results + (member * kRows + row) * kRowFloats, dim, kDim);
     };
     Piece piece;
-    if (row < asked_rows) piece = members == 1 ? read(0) : Combine<kConsumerWarps>(members, read);
+    if (row < asked_rows) {
+      piece = members == 8   ? Combine<8>(8, read)
+              : members == 4 ? Combine<4>(4, read)
+              : members == 2 ? Combine<2>(2, read)
+                             : read(0);
+    }
     if (share.IsWholeUnit()) {
       OutputRow(p, share.sequence.index, share.FirstHead(p.tiling) + me.head, first_row + row)
           .Write(p, dim, piece);

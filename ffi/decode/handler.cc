@@ -136,6 +136,7 @@ class Call {
       Require(append_.rotary_pairs <= s.head_dim / 2, "cos and sin can have at most H / 2 columns");
       p_.query = append_.rotated_query;
     }
+    append_.token_blocks = (AppendedHeads(s, append_) * s.head_dim / 4 + kAppendThreads - 1) / kAppendThreads;
     p_.after_append = true;
   }
 
@@ -161,7 +162,7 @@ class Call {
     return {name, **result};
   }
 
-  static constexpr int kMaxStepHeads = 65536;  // Keeps the append kernel's grid within its limit.
+  static constexpr int kMaxStepHeads = 65536;  // Keeps a token's elements within 32 bits.
 
   Operands operands_;
   ffi::RemainingRets results_;

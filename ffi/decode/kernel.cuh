@@ -2,6 +2,7 @@
 #pragma once
 
 #include "decode/consume.cuh"
+#include "decode/prefetch.cuh"
 #include "decode/produce.cuh"
 #include "decode/share.cuh"
 #include "jax_cluster/cluster.cuh"
@@ -17,25 +18,40 @@ inline constexpr int kAttendThreads = 32 * kConsumerWarps + 128;
 inline constexpr int kAttendRegisters = 128, kConsumerRegisters = 168, kProducerRegisters = 48;
 inline constexpr int kMergeRegisters = 64;
 
-struct Pools {
-  CUtensorMap maps[2];  // Keys, then values.
-};
-
 struct Control {
   RingControl ring;
   Barrier received;
-  ShareScratch share;
+  Placement placement;
   uint64_t draft_rows[kConsumerWarps][kMaxDraftTokens];
 };
 static_assert(sizeof(Control) <= kControlBytes);
 
-// Two warps call it; the second has only the exchange's barrier.
-__device__ inline void InitBarriers(const Tiling& tiling, Control& control, int thread) {
-  if (thread < tiling.slots) control.ring.Init(tiling, thread);
-  if (thread == 32 && tiling.clustered) {
-    control.received.Init(1);
-    FenceBarrierInit();
+// The last warpgroup's warps.
+enum Helper { kKeys, kValues, kLaterSegments, kFirstTiles };
+
+__device__ inline Share AwaitShare(const Control& control) {
+  SyncNamed(kShareFound, kPlanningThreads + 32 * kFirstTiles);
+  return control.placement.share;
+}
+
+__device__ inline void Help(const Pools& pools, const Params& p, Control& control, Ring ring, int helper) {
+  const int lane = threadIdx.x % 32;
+  if (helper <= kValues) PrefetchTensorMap(pools.maps[helper]);
+  if (helper == kKeys && lane < p.tiling.slots) control.ring.Init(p.tiling, lane);
+  if (p.tiling.clustered) {
+    if (helper == kValues && lane == 0) control.received.Init(1), FenceBarrierInit();
+    ClusterArriveRelaxed();
   }
+  if (helper == kFirstTiles) {
+    if (p.tiling.prefetch_tiles && !p.after_append) PrefetchFirstTiles(p, pools, blockIdx.x);
+    return;
+  }
+  const Share share = AwaitShare(control);
+  if (share.IsEmpty()) return;
+  WaitForPreviousKernel();
+  if (helper == kLaterSegments) return PrefetchLaterSegments(p, share);
+  if (helper == kValues) ring.Advance();
+  Produce(p, pools.maps[helper], share, ring);
 }
 
 template <class Format, int kDim, int kGroups>
@@ -46,34 +62,25 @@ __device__ void Attend(const Pools& pools, const Params& p) {
   auto* shared = static_cast<unsigned char*>(__cvta_shared_to_generic(address));
   Control& control = *reinterpret_cast<Control*>(shared);
   const Tiling& tiling = p.tiling;
-  const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0), helper = warp - kConsumerWarps;
+  const Ring ring(tiling, control.ring, address + kControlBytes);
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
   LaunchDependents();
-  if (helper == 0 || helper == 1) PrefetchTensorMap(pools.maps[helper]);
-  if (helper < 0) PrefetchTable(p);
-  if (helper >= 2) InitBarriers(tiling, control, threadIdx.x % 64);
-  if (tiling.clustered) ClusterArriveRelaxed();
-  const Share share = FindShare<kAttendThreads>(p, control.share).share;
-  Ring ring(tiling, control.ring, address + kControlBytes);
 
-  if (helper >= 0) {
+  if (warp >= kConsumerWarps) {
     ShrinkRegistersTo<kProducerRegisters>();
-    if (share.IsEmpty()) return;
-    if (helper < 2) {
-      if (p.after_append) PrefetchFirstTiles(p, pools.maps[helper], share);
-      WaitForPreviousKernel();
-      if (helper == 1) ring.Advance();
-      Produce(p, pools.maps[helper], share, ring);
-    } else if (helper == 2) {
-      PrefetchLaterSegments(p, share);
-    }
+    Help(pools, p, control, ring, warp - kConsumerWarps);
   } else {
+    if (tiling.clustered) ClusterArriveRelaxed();
+    if (warp >= 4) PrefetchTable(p, threadIdx.x - 128);
+    FindShare(p, control.placement);
+    const Share share = AwaitShare(control);
     GrowRegistersTo<kConsumerRegisters>();
-    const Consumer me(tiling, warp);
     const Exchange<kDim> exchange(p, reinterpret_cast<float*>(shared + InboxOffset(p)), control.received);
     WaitForPreviousKernel();
     if (warp < ActiveWarps(tiling) && !share.IsEmpty()) {
       float* results = reinterpret_cast<float*>(shared + ResultsOffset(tiling));
-      Consume<Format, kDim, kGroups>(p, me, share, ring, control.draft_rows[warp], results, exchange);
+      Consume<Format, kDim, kGroups>(p, Consumer(tiling, warp), share, ring, control.draft_rows[warp],
+                                     results, exchange);
     }
     if (tiling.clustered) exchange.Receive(share);
   }

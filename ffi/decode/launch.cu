@@ -31,18 +31,26 @@ namespace jax_cluster::decode {
   }
 JAX_CLUSTER_DECODE_VARIANTS(JAX_CLUSTER_DEFINE_KERNEL)
 
-// Has the attention kernel's grid, and plans while that runs. Idle blocks wait too, so that this kernel
-// never ends first.
+// Has gridDim.y blocks for each of the attention kernel's, and plans while that runs. Idle blocks wait too,
+// so that this kernel never ends first.
 extern "C" __global__ void __maxnreg__(kMergeRegisters)
     jax_cluster_decode_merge(const __grid_constant__ Params p) {
-  __shared__ ShareScratch scratch;
-  MergeSlice(p, FindShare<kMergeThreads>(p, scratch));
+  __shared__ Placement placement;
+  FindShare(p, placement);
+  __syncthreads();
+  MergeSlice(p, placement);
 }
 
-extern "C" __global__ void __launch_bounds__(kAppendThreads)
-    jax_cluster_decode_append(const __grid_constant__ Params p, const __grid_constant__ AppendParams append) {
+// The last warp prefetches.
+extern "C" __global__ void __launch_bounds__(kAppendThreads + 32)
+    jax_cluster_decode_append(const __grid_constant__ Pools pools, const __grid_constant__ Params p,
+                              const __grid_constant__ AppendParams append) {
   LaunchDependents();
-  Append(p, append);
+  if (threadIdx.x < kAppendThreads) {
+    Append(p, append);
+  } else if (int(blockIdx.x) < p.tiling.blocks) {
+    PrefetchFirstTiles(p, pools, blockIdx.x);
+  }
 }
 
 namespace {
@@ -126,18 +134,22 @@ std::string Launch(const Params& p, const AppendParams* append, cudaStream_t str
   }
 
   if (append) {
-    const int64_t items = int64_t{AppendedHeads(p.shape, *append)} * (p.shape.head_dim / 4);
-    const dim3 blocks(p.shape.batch * p.shape.new_tokens, (items + kAppendThreads - 1) / kAppendThreads);
+    // With a block on every SM, the attention kernel's blocks are placed as they would be without this one.
+    int sms;
+    JAX_CLUSTER_TRY(cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, device));
+    const dim3 blocks(Max(p.shape.batch * p.shape.new_tokens * append->token_blocks, sms));
     JAX_CLUSTER_TRY(PreferSharedMemory(jax_cluster_decode_append));
-    JAX_CLUSTER_TRY(Enqueue(jax_cluster_decode_append, {blocks, kAppendThreads}, stream, p, *append));
+    JAX_CLUSTER_TRY(
+        Enqueue(jax_cluster_decode_append, {blocks, kAppendThreads + 32}, stream, pools, p, *append));
   }
   const Grid grid = {dim3(tiling.blocks), kAttendThreads, SharedBytes(p), p.after_append,
                      tiling.clustered ? unsigned(tiling.splits) : 0};
   JAX_CLUSTER_TRY(Enqueue(attend, grid, stream, pools, p));
   if (tiling.splits != 1 && !tiling.clustered) {
+    // One block fits beside each of the attention kernel's. The others start as SMs free up.
+    const dim3 blocks(tiling.blocks, Clamp(PartialFloats(p) / (4 * kMergeThreads), 1, 4));
     JAX_CLUSTER_TRY(PreferSharedMemory(jax_cluster_decode_merge));
-    JAX_CLUSTER_TRY(
-        Enqueue(jax_cluster_decode_merge, {dim3(tiling.blocks), kMergeThreads, 0, true}, stream, p));
+    JAX_CLUSTER_TRY(Enqueue(jax_cluster_decode_merge, {blocks, kMergeThreads, 0, true}, stream, p));
   }
   return "";
 }

@@ -11,7 +11,7 @@
 
 namespace jax_cluster::decode {
 
-inline constexpr int kMergeThreads = 32 * kConsumerWarps;
+inline constexpr int kMergeThreads = kPlanningThreads;
 
 // Four neighbouring outputs of one row, over some of the tokens. With base-2 logits s, `sum` adds up the
 // weights exp2(s - top) and `out` the weighted values. Over no tokens `top` is finite, so that differences
@@ -106,11 +106,11 @@ __device__ inline float* PartialRow(const Params& p, int block, bool starts_unit
 __device__ inline void MergeSlice(const Params& p, const Placement& placement) {
   constexpr int kBatch = 4;
   const Tiling& tiling = p.tiling;
-  const Share& share = placement.share;
+  const Share share = placement.share;
   if (share.first == 0 || share.IsEmpty()) return WaitForPreviousKernel();
   const Parts parts = PartsOf(tiling, share, blockIdx.x, placement.total_tiles);
-  const EvenCut slices(tiling.heads * tiling.unit_rows * p.shape.head_dim / 4, parts.count - 1);
-  const int slice = blockIdx.x - parts.first_block - 1;
+  const EvenCut slices(tiling.heads * tiling.unit_rows * p.shape.head_dim / 4, (parts.count - 1) * gridDim.y);
+  const int slice = (blockIdx.x - parts.first_block - 1) * gridDim.y + blockIdx.y;
   int lane_shift = 0;  // 1 << lane_shift lanes share the parts of one piece.
   while (lane_shift < 5 && kBatch << lane_shift < parts.count) ++lane_shift;
   const int lanes = 1 << lane_shift, first_part = threadIdx.x & (lanes - 1);

@@ -9,6 +9,7 @@ namespace jax_cluster::decode {
 
 inline constexpr int kWarpTokens = 16;  // Of each tile, a consumer warp takes this many: one product's rows.
 inline constexpr int kConsumerWarps = 8;
+inline constexpr int kAppendThreads = 256;
 inline constexpr int kMaxSlots = 16;
 inline constexpr int kMaxClusterSize = 8;
 inline constexpr int kMaxDraftTokens = 64;  // A row of a draft mask is one word.
@@ -69,15 +70,17 @@ struct Tiling {
   int warp_rows;  // 8 or 16.
   int slots;      // In the ring. Each holds a tile's keys or its values.
   Divisor blocks;
-  Divisor splits;  // Blocks for each unit; 0 shares out all tiles evenly among the blocks instead.
-  bool clustered;  // The blocks of a unit are a cluster, and merge their results themselves.
-  int prefetch_tiles;
+  Divisor splits;      // Blocks for each unit; 0 shares out all tiles evenly among the blocks instead.
+  bool clustered;      // The blocks of a unit are a cluster, and merge their results themselves.
+  int prefetch_tiles;  // For each block, at the start of the call.
 
   // Filled in by CompleteTiling.
-  int capacity;                // Tokens in a sequence.
-  int rows;                    // Of a key head.
-  Divisor unit_rows;           // Of a key head, in one unit.
-  Divisor row_groups, units;   // Of a sequence.
+  int capacity;               // Tokens in a sequence.
+  int rows;                   // Of a key head.
+  Divisor unit_rows;          // Of a key head, in one unit.
+  Divisor row_groups, units;  // Of a sequence.
+  Divisor unit_blocks;        // Blocks for each unit, and units for each block; both at least 1.
+  int block_units;
   int tile_shift, copy_shift;  // Base-2 logarithms of the tokens in a tile and in one TMA copy.
   int copy_bytes, slot_bytes;
 };
@@ -105,7 +108,13 @@ struct AppendParams {
   uint16_t* rotated_query;
   Floats cos, sin;  // [positions, rotary_pairs]
   int positions, rotary_pairs;
-  bool interleaved;  // GPT-J's pairs.
+  Divisor token_blocks;  // Of the append kernel, for each new token.
+  bool interleaved;      // GPT-J's pairs.
 };
+
+// A new token's heads are its keys, its values and, if they are rotated, its queries.
+JAX_CLUSTER_HOST_DEVICE inline int AppendedHeads(const Shape& shape, const AppendParams& a) {
+  return shape.kv_heads * (2 + (a.rotary_pairs ? shape.heads_per_kv : 0));
+}
 
 }  // namespace jax_cluster::decode

@@ -72,17 +72,19 @@ JAX_CLUSTER_HOST_DEVICE inline Share ShareAt(const Params& p, Sequence sequence,
   return {sequence, unit, offset - unit * sequence.tiles, count};
 }
 
-// With a fixed number of splits a block needs no other sequence's length.
-JAX_CLUSTER_HOST_DEVICE inline int SplitSequence(const Tiling& tiling, int block) {
-  return block / tiling.splits / tiling.units;
+// The unit, counted over the whole batch, in which a block starts if blocks are dealt out whatever the
+// lengths.
+JAX_CLUSTER_HOST_DEVICE inline int StaticUnit(const Params& p, int block) {
+  return Min(block / p.tiling.unit_blocks * p.tiling.block_units, p.shape.batch * p.tiling.units - 1);
 }
 
-JAX_CLUSTER_HOST_DEVICE inline Share SplitShare(const Params& p, int block) {
+// The block's part of that unit. With a fixed number of splits it is the block's share.
+JAX_CLUSTER_HOST_DEVICE inline Share StaticShare(const Params& p, int block) {
   const Tiling& tiling = p.tiling;
-  const Sequence sequence(p, SplitSequence(tiling, block));
-  const EvenCut cut(sequence.tiles, tiling.splits);
-  const int part = block % tiling.splits;
-  return {sequence, block / tiling.splits % tiling.units, cut.Begin(part), cut.Size(part)};
+  const int unit = StaticUnit(p, block), part = block % tiling.unit_blocks;
+  const Sequence sequence(p, unit / tiling.units);
+  const EvenCut cut(sequence.tiles, tiling.unit_blocks);
+  return {sequence, unit % tiling.units, cut.Begin(part), cut.Size(part)};
 }
 
 // The blocks that hold parts of the unit in which a block's share starts. `total` counts the whole list.

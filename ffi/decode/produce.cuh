@@ -1,4 +1,4 @@
-// The warps that fetch: one for keys, one for values, and one that warms L2.
+// The warps that fetch: one for keys and one for values.
 #pragma once
 
 #include "decode/numbers.cuh"
@@ -7,6 +7,10 @@
 #include "jax_cluster/tma.cuh"
 
 namespace jax_cluster::decode {
+
+struct Pools {
+  CUtensorMap maps[2];  // Keys, then values.
+};
 
 inline constexpr int kNoPage = -1;  // As a coordinate it gives zeros without touching memory.
 
@@ -51,45 +55,6 @@ __device__ inline void Produce(const Params& p, const CUtensorMap& pool, Share s
       }
     }
   } while (share.Advance(p));
-}
-
-// While the append kernel runs, tiles cannot enter shared memory, but they can enter L2, which sees its
-// writes.
-__device__ inline void PrefetchFirstTiles(const Params& p, const CUtensorMap& pool, const Share& share) {
-  const int layer = LayerOf(p, share.sequence.index);
-  const int last = min(share.last, share.first + p.tiling.prefetch_tiles);
-  const int copy = CopyOfTile(p.tiling, share.sequence, share.first) + threadIdx.x % 32;
-  if (copy >= CopyOfTile(p.tiling, share.sequence, last)) return;
-  const int page = PoolPage(p, layer, EntryOfCopy(p, share.sequence, copy));
-  const int at[] = {0, TokenInPage(p, copy), 0, share.FirstHead(p.tiling), page};
-  if (page != kNoPage) TmaPrefetch(pool, at, EvictFirst());
-}
-
-// Lets the miss on a sequence's table overlap the one on its length, where the sequence is known at once.
-__device__ inline void PrefetchTable(const Params& p) {
-  const int entry = 8 * threadIdx.x;
-  if (p.tiling.splits && p.page_table.data && entry < p.shape.table_width) {
-    PrefetchLineToL1(p.page_table[SplitSequence(p.tiling, blockIdx.x)] + entry);
-  }
-}
-
-// Once the ring is full a miss waits behind all of it, so the small reads that begin later segments are
-// brought into L2 at the start.
-__device__ inline void PrefetchLaterSegments(const Params& p, Share share) {
-  const int lane = threadIdx.x % 32, lines = (p.shape.head_dim + 63) / 64;
-  while (share.Advance(p)) {
-    const Sequence& sequence = share.sequence;
-    if (p.page_table.data && lane == 0 && share.unit == 0)
-      PrefetchLine(p.page_table[sequence.index] + sequence.begin / p.shape.page_size);
-    const uint32_t rows = min(p.tiling.unit_rows, p.tiling.rows - share.FirstRow(p.tiling));
-#pragma unroll 1
-    for (uint32_t i = lane; i < p.tiling.heads * rows; i += 32) {
-      const int64_t row = QueryIndex(p.shape, sequence.index, share.FirstHead(p.tiling) + i / rows,
-                                     share.FirstRow(p.tiling) + i % rows);
-#pragma unroll 1
-      for (int line = 0; line < lines; ++line) PrefetchLine(p.query + row * p.shape.head_dim + 64 * line);
-    }
-  }
 }
 
 }  // namespace jax_cluster::decode

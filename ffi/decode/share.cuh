@@ -3,51 +3,55 @@
 
 #include "decode/numbers.cuh"
 #include "decode/plan.h"
+#include "jax_cluster/barrier.cuh"
 
 namespace jax_cluster::decode {
 
-struct ShareScratch {
-  int warp_tiles[32];
-  alignas(16) Share share;
-};
+inline constexpr int kPlanningThreads = 32 * kConsumerWarps;
 
+enum NamedBarrier { kTilesCounted = 1, kShareFound, kFirstTeam };
+
+// Lives in shared memory.
 struct Placement {
-  Share share;
+  alignas(16) Share share;
   int total_tiles;  // Of the whole batch; not counted with a fixed number of splits.
+  int warp_tiles[kConsumerWarps];
 };
 
-// All kThreads threads of the block call it, and it syncs them.
-template <int kThreads>
-__device__ Placement FindShare(const Params& p, ShareScratch& scratch) {
+// The block's first kPlanningThreads threads call it; sync before reading the placement. Warps without
+// sequences keep out of the way, because this is on the path to the first load.
+__device__ inline void FindShare(const Params& p, Placement& placement) {
   if (p.tiling.splits) {
-    const Share share = SplitShare(p, blockIdx.x);
-    __syncthreads();
-    return {share, 0};
+    if (threadIdx.x == 0) placement.share = StaticShare(p, blockIdx.x);
+    return;
   }
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  const int per_thread = (uint32_t(p.shape.batch) + kThreads - 1) / kThreads,
-            first = threadIdx.x * per_thread;
-  const Sequence sequence(p, min(first, p.shape.batch - 1));
-  int mine = first < p.shape.batch ? TilesOf(p, sequence) : 0;
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, batch = p.shape.batch;
+  const int per_thread = (uint32_t(batch) + kPlanningThreads - 1) / kPlanningThreads;
+  const int first = threadIdx.x * per_thread;
+  if (32 * warp * per_thread >= batch) return SyncNamed(kTilesCounted, kPlanningThreads);
+
+  const Sequence sequence(p, min(first, batch - 1));
+  int mine = first < batch ? TilesOf(p, sequence) : 0;
 #pragma unroll 1
-  for (int i = first + 1; i < min(first + per_thread, p.shape.batch); ++i) mine += TilesOf(p, Sequence(p, i));
+  for (int i = first + 1; i < min(first + per_thread, batch); ++i) mine += TilesOf(p, Sequence(p, i));
   int through = mine;
   for (int distance = 1; distance < 32; distance *= 2) {
     const int below = __shfl_up_sync(kAllLanes, through, distance);
     if (lane >= distance) through += below;
   }
-  if (lane == 31) scratch.warp_tiles[warp] = through;
-  __syncthreads();
+  if (lane == 31) placement.warp_tiles[warp] = through;
+  SyncNamed(kTilesCounted, kPlanningThreads);
 
-  const int warp_tiles = lane < kThreads / 32 ? scratch.warp_tiles[lane] : 0;
+  const int warp_tiles =
+      lane < kConsumerWarps && 32 * lane * per_thread < batch ? placement.warp_tiles[lane] : 0;
   const int total = __reduce_add_sync(kAllLanes, warp_tiles);
   const int before = __reduce_add_sync(kAllLanes, lane < warp ? warp_tiles : 0) + through - mine;
   const EvenCut cut(total, p.tiling.blocks);
-  const int offset = cut.Begin(blockIdx.x) - before, count = cut.Size(blockIdx.x);
-  if (count == 0) return {{}, total};
-  if (0 <= offset && offset < mine) scratch.share = ShareAt(p, sequence, offset, count);
-  __syncthreads();
-  return {scratch.share, total};
+  const int count = cut.Size(blockIdx.x), offset = (count ? cut.Begin(blockIdx.x) : 0) - before;
+  if (0 <= offset && offset < mine) {
+    placement.share = ShareAt(p, sequence, offset, count);
+    placement.total_tiles = total;
+  }
 }
 
 }  // namespace jax_cluster::decode

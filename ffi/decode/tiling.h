@@ -45,6 +45,7 @@ inline const char* CompleteTiling(const Shape& s, Tiling& t) {
   }
   if (t.slots < 2 || t.slots > kMaxSlots) return "slots must be from 2 to 16";
   if (t.splits < 0) return "splits must not be negative";
+  if (t.prefetch_tiles < 0 || t.prefetch_tiles > 32) return "prefetch_tiles must be from 0 to 32";
   if (t.clustered && (t.splits < 2 || t.splits > kMaxClusterSize)) return "a cluster needs 2 to 8 splits";
 
   t.capacity = s.page_size * s.table_width;
@@ -66,6 +67,8 @@ inline const char* CompleteTiling(const Shape& s, Tiling& t) {
   if (!t.splits && all_units * (((t.capacity - 1) >> t.tile_shift) + 1) > kMaxCount) {
     return "the batch has room for over 2^30 tiles, so it needs a fixed number of splits";
   }
+  t.unit_blocks = Max<int>(t.blocks / int(all_units), 1);
+  t.block_units = Max<int>(int(all_units) / t.blocks, 1);
   return nullptr;
 }
 

@@ -64,7 +64,7 @@ struct Call {
 };
 
 Share ShareOf(const Params& p, int block, int total) {
-  if (p.tiling.splits) return SplitShare(p, block);
+  if (p.tiling.splits) return StaticShare(p, block);
   const EvenCut cut(total, p.tiling.blocks);
   return cut.Size(block) ? ShareAt(p, Sequence(p, 0), cut.Begin(block), cut.Size(block)) : Share{};
 }
@@ -79,6 +79,8 @@ void CheckPlan(const Params& p) {
   std::map<Unit, std::vector<int>> blocks_of;
   std::set<int> partials;
   for (int block = 0; block < t.blocks; ++block) {
+    const Share guess = StaticShare(p, block);
+    CHECK(guess.sequence.index < p.shape.batch && guess.unit < t.units && guess.later == 0);
     Share share = ShareOf(p, block, total);
     const int count = share.last - share.first + share.later;
     if (!t.splits) CHECK(count == total / t.blocks || count == total / t.blocks + 1);

@@ -214,3 +214,12 @@ def test_speculation_keeps_the_accepted_branch(implementation):
     kept = with_tree.move([[10, 12, 13]], [[10, 11, 12]])
     np.testing.assert_array_equal(oracle.wide(kept.k[:, :13]), oracle.wide(with_chain.k[:, :13]))
     np.testing.assert_allclose(oracle.wide(drafted)[:, accepted], oracle.wide(chained), rtol=2**-7, atol=1e-6)
+
+
+def test_outside_jit_no_operation_copies_a_pool(caplog):
+    """Every eager operation is a program of its own, whose result is a new buffer."""
+    query, cache, lengths, table, _ = inputs(Case(lengths=(777,), dim=24))
+    with jax.log_compiles():
+        decode_attention(query, jax.device_put(cache), lengths, table, implementation="xla")
+    pool_shape = ",".join(map(str, cache.k.shape))
+    assert sum(pool_shape in record.getMessage() for record in caplog.records) == 1

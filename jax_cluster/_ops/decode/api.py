@@ -1,6 +1,7 @@
 """Attention of a few new tokens to a cache."""
 
 import dataclasses
+import functools
 from typing import Any, Literal
 
 import jax
@@ -10,7 +11,7 @@ from jax_cluster import _guard
 from jax_cluster._dispatch import Implementation, use_kernel
 from jax_cluster._launch import Launch
 from jax_cluster._ops.decode import arguments, call, pools, reference
-from jax_cluster._ops.decode.cache import KVCache, geometry_of, pools_of, scales_of, with_pools
+from jax_cluster._ops.decode.cache import KVCache, geometry_of, scales_of
 from jax_cluster._ops.decode.operands import Operands, Options, Results, operand_axes, result_axes
 
 _LAUNCH = Launch(
@@ -155,7 +156,9 @@ def decode_step(
     results = _decode(
         "decode_step", dataclasses.replace(options, rope_style=rope_style), implementation, operands
     )
-    return _attention_of(results, query, return_residual), with_pools(cache, results.k, results.v)
+    return _attention_of(results, query, return_residual), dataclasses.replace(
+        cache, k=results.k, v=results.v
+    )
 
 
 def _checked_query(value: ArrayLike) -> jax.Array:
@@ -184,12 +187,12 @@ def _prepare(
             f"query must have a multiple of the cache's {geometry.kv_heads} heads and its head dimension, "
             f"{geometry.head_dim}; got shape {query.shape} for a cache of layout {cache.layout}, {cache.k.shape}"
         )
-    (k, v), (k_scale, v_scale) = pools_of(cache), scales_of(cache, geometry)
+    k_scale, v_scale = scales_of(cache, geometry)
     query_lengths, num_splits = given["query_lengths"], given["num_splits"]
     operands = Operands(
         query=_with_token_axis(query),
-        k=k,
-        v=v,
+        k=cache.k,
+        v=cache.v,
         lengths=arguments.per_sequence("lengths", lengths, batch),
         page_table=arguments.page_table(page_table, batch, geometry.pages),
         layer=arguments.layer(given["layer"], geometry.layers),
@@ -214,22 +217,33 @@ def _prepare(
 
 
 def _decode(operation: str, options: Options, implementation: Implementation, x: Operands) -> Results:
-    is_empty = not (x.query.size and x.k.size and pools.capacity_of(x.k, options.layout, x.page_table))
-    on_kernel = use_kernel(operation, implementation, None if is_empty else call.obstacle(x, options))
-    if is_empty:
-        return _without_gradient(lambda x: reference.without_keys(x, options))(x)
-    if not on_kernel:
-        return _without_gradient(lambda x: _definition(x, options))(x)
-    return _without_gradient(lambda x: _LAUNCH(_guard.guarded(x, operation, implementation), options))(x)
+    obstacle = None if _is_empty(x, options) else call.obstacle(x, options)
+    return _run(operation, options, implementation, use_kernel(operation, implementation, obstacle), x)
 
 
-_definition = jax.jit(reference.decode, static_argnums=1, inline=True)
+def _is_empty(x: Operands, options: Options) -> bool:
+    return not (x.query.size and x.k.size and pools.capacity_of(x.k, options.layout, x.page_table))
 
 
-def _without_gradient(function: Any) -> Any:
-    def refuse(primals: Any, tangents: Any) -> Any:
-        raise TypeError("decoding has no gradient; to train, use jax_cluster.dot_product_attention")
+# Outside a jit, adding the layers axis would copy the pools.
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3), inline=True)
+def _run(
+    operation: str, options: Options, implementation: Implementation, on_kernel: bool, x: Operands
+) -> Results:
+    @jax.custom_jvp
+    def decode(x: Operands) -> Results:
+        if _is_empty(x, options):
+            return reference.without_keys(x, options)
+        if on_kernel:
+            return _LAUNCH(_guard.guarded(x, operation, implementation), options)
+        return reference.decode(x, options)
 
-    wrapped = jax.custom_jvp(function)
-    wrapped.defjvp(refuse)
-    return wrapped
+    decode.defjvp(_refuse_gradient)
+    results = decode(x._replace(k=pools.with_layers(x.k), v=pools.with_layers(x.v)))
+    if x.key is None:
+        return Results(results.output, results.residual)
+    return results._replace(k=results.k.reshape(x.k.shape), v=results.v.reshape(x.v.shape))
+
+
+def _refuse_gradient(primals: Any, tangents: Any) -> Any:
+    raise TypeError("decoding has no gradient; to train, use jax_cluster.dot_product_attention")

@@ -96,9 +96,9 @@ class KVCache:
         layer = arguments.layer(layer, geometry.layers)
         k, v = (
             pools.write(pool, self.layout, x, slots, table, layer, scale)
-            for pool, x, scale in zip(pools_of(self), new, scales_of(self, geometry), strict=True)
+            for pool, x, scale in zip((self.k, self.v), new, scales_of(self, geometry), strict=True)
         )
-        return with_pools(self, k, v)
+        return dataclasses.replace(self, k=k, v=v)
 
     def move(
         self, source_slots: ArrayLike, destination_slots: ArrayLike, page_table: ArrayLike | None = None
@@ -111,8 +111,8 @@ class KVCache:
         sources = arguments.integers("source_slots", source_slots, ("B", "T"))
         destinations = arguments.integers("destination_slots", destination_slots, sources.shape)
         table = arguments.page_table(page_table, len(sources), geometry.pages)
-        k, v = (pools.move(pool, self.layout, sources, destinations, table) for pool in pools_of(self))
-        return with_pools(self, k, v)
+        k, v = (pools.move(pool, self.layout, sources, destinations, table) for pool in (self.k, self.v))
+        return dataclasses.replace(self, k=k, v=v)
 
 
 def geometry_of(cache: Any) -> Geometry:
@@ -136,15 +136,6 @@ def geometry_of(cache: Any) -> Geometry:
     if cache.layout == "HND":
         page_size, kv_heads = kv_heads, page_size
     return Geometry(k.shape[0] if k.ndim == 5 else None, pages, page_size, kv_heads, head_dim)
-
-
-def pools_of(cache: KVCache) -> list[jax.Array]:
-    """`k` and `v`, always with a layers axis."""
-    return [jnp.asarray(pool if pool.ndim == 5 else pool[None]) for pool in (cache.k, cache.v)]
-
-
-def with_pools[Cache: KVCache](cache: Cache, k: jax.Array, v: jax.Array) -> Cache:
-    return dataclasses.replace(cache, k=k.reshape(cache.k.shape), v=v.reshape(cache.v.shape))
 
 
 def scales_of(cache: KVCache, geometry: Geometry) -> list[jax.Array | None]:

@@ -1,14 +1,20 @@
-"""Reads and writes of one pool, `[layers, pages, ...]`, in plain JAX.
+"""Reads and writes of one pool, with or without a layers axis, in plain JAX.
 
 JAX wraps negative indices, so everything invalid is sent to the page one past the last.
 """
+
+import functools
 
 import jax
 import jax.numpy as jnp
 
 
+def with_layers(pool: jax.Array) -> jax.Array:
+    return pool if pool.ndim == 5 else pool[None]
+
+
 def page_size_of(pool: jax.Array, layout: str) -> int:
-    return pool.shape[3 if layout == "HND" else 2]
+    return pool.shape[-2 if layout == "HND" else -3]
 
 
 def capacity_of(pool: jax.Array, layout: str, table: jax.Array | None) -> int:
@@ -24,6 +30,7 @@ def read(
     scale: jax.Array | None,
 ) -> tuple[jax.Array, jax.Array]:
     """The real values `[B, capacity, K, H]` in float32, and whether each slot `[B, capacity]` exists."""
+    pool = with_layers(pool)
     layers, valid = _layers(pool, layer)
     entries = jnp.arange(batch)[:, None] if table is None else table
     valid = valid & (entries >= 0) & (entries < pool.shape[1])
@@ -35,6 +42,7 @@ def read(
     return values, jnp.repeat(valid, pages.shape[2], axis=1)
 
 
+@functools.partial(jax.jit, static_argnums=1, inline=True)
 def write(
     pool: jax.Array,
     layout: str,
@@ -47,6 +55,7 @@ def write(
     """Stores the real values `new`, `[B, T, K, H]`."""
     if not (new.size and pool.size and capacity_of(pool, layout, table)):
         return pool
+    shape, pool = pool.shape, with_layers(pool)
     layers, valid = _layers(pool, layer)
     pages, tokens = _locate(pool, layout, jnp.where(valid, slots, -1), table)
     if scale is not None:
@@ -54,9 +63,10 @@ def write(
     elif new.dtype != pool.dtype:
         new = saturated(new.astype(jnp.float32), pool.dtype)
     at = pool.at[layers, pages, :, tokens] if layout == "HND" else pool.at[layers, pages, tokens]
-    return at.set(new, mode="drop")
+    return at.set(new, mode="drop").reshape(shape)
 
 
+@functools.partial(jax.jit, static_argnums=1, inline=True)
 def move(
     pool: jax.Array, layout: str, sources: jax.Array, destinations: jax.Array, table: jax.Array | None
 ) -> jax.Array:
@@ -66,9 +76,11 @@ def move(
     def index(pages: jax.Array, tokens: jax.Array) -> tuple[jax.Array | slice, ...]:
         return (slice(None), pages, slice(None), tokens) if layout == "HND" else (slice(None), pages, tokens)
 
+    shape, pool = pool.shape, with_layers(pool)
     source = _locate(pool, layout, sources, table)
     destination = _locate(pool, layout, jnp.where(source[0] < pool.shape[1], destinations, -1), table)
-    return pool.at[index(*destination)].set(pool.at[index(*source)].get(mode="clip"), mode="drop")
+    moved = pool.at[index(*source)].get(mode="clip")
+    return pool.at[index(*destination)].set(moved, mode="drop").reshape(shape)
 
 
 def saturated(x: jax.Array, dtype: jnp.dtype) -> jax.Array:

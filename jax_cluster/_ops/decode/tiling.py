@@ -9,12 +9,18 @@ _WARPS = 8
 _WARP_TOKENS = 16
 _ROW_PADDING = 4
 _MOST_SLOT_BYTES = 32 << 10
-_RING_BYTES = 96 << 10  # Enough in flight to saturate memory; deeper rings measure slower.
+_RING_BYTES = 80 << 10  # Enough in flight to saturate memory; deeper rings measure slower.
 _FEWEST_SLOTS, _MOST_SLOTS = 4, 16
-_SMALL_BLOCK_BYTES = 256 << 10
-_SHORTEST_READ = 512
+_SHORTEST_READ_BYTES = 256
+_MOST_MERGED_ROWS = 16
 _MOST_CLUSTERED_OUTPUTS = 4096  # Of a unit. Their owners need room to receive them.
 _MOST_TILES = 1 << 30
+_SATURATING_SHARE = 0.9  # This share of the SMs reads as fast as all of them.
+
+# Planning and a second kernel take as long as one SM takes to read this much.
+_PLANNING_BYTES = 256 << 10
+# One SM can read at about three times its share of memory's speed, which makes up for some imbalance.
+_MOST_UNBALANCED_BYTES = 4 * _PLANNING_BYTES
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -58,19 +64,24 @@ class Tiling:
 
 
 def choose_tiling(problem: Problem, device: DeviceInfo, num_splits: int | None) -> Tiling:
-    tilings = _block_shapes(problem)
-    if num_splits is None and (small := _for_small_cache(tilings, problem, device)):
+    shapes = _block_shapes(problem)
+    if num_splits is None and (small := _for_small_cache(shapes, problem, device)):
         return small
-    tilings = [
-        tiling for tiling in tilings if tiling.heads * problem.head_bytes >= _SHORTEST_READ
-    ] or tilings[-1:]
+    # More heads make for longer reads and fewer units to start and finish, but for more to merge.
+    shapes = [x for x in shapes if x.heads * problem.head_bytes >= _SHORTEST_READ_BYTES] or shapes[-1:]
+    shapes = [x for x in shapes if x.heads * problem.rows <= _MOST_MERGED_ROWS] or shapes[:1]
     if num_splits is not None:
-        return _with_splits(tilings[0], problem, device, num_splits)
-    # Fewer heads leave smaller partial results to merge, but more units for a block to start and finish.
-    tiling = next((tiling for tiling in tilings if tiling.units(problem) <= device.sm_count), tilings[-1])
-    if tiling.units(problem) * tiling.most_tiles(problem) > _MOST_TILES:
+        return _with_splits(shapes[-1], problem, device, num_splits)
+    tiling = next((x for x in shapes if x.units(problem) <= device.sm_count), shapes[-1])
+    units = tiling.units(problem)
+    if units * tiling.most_tiles(problem) > _MOST_TILES:
         return _with_splits(tiling, problem, device, 1)
-    return dataclasses.replace(tiling, blocks=device.sm_count)
+    # If blocks and units divide evenly, sequences of equal length are cut into few parts, or not at all.
+    counts = range(device.sm_count, math.ceil(_SATURATING_SHARE * device.sm_count) - 1, -1)
+    blocks = next((count for count in counts if count % units == 0 or units % count == 0), device.sm_count)
+    if problem.batch == 1 and blocks % units == 0:  # There is nothing to balance.
+        return _with_splits(tiling, problem, device, blocks // units)
+    return dataclasses.replace(tiling, blocks=blocks)
 
 
 def _block_shapes(problem: Problem) -> list[Tiling]:
@@ -100,9 +111,12 @@ def _for_small_cache(tilings: list[Tiling], problem: Problem, device: DeviceInfo
     most = max(n for n in range(1, device.max_cluster_size + 1) if n == 1 or _clusters_fit(units, n, device))
     tiles_per_block = math.ceil(tiles / most)
     tile_bytes = 2 * tiling.heads * tiling.token_warps * _WARP_TOKENS * problem.head_bytes
-    if tiles_per_block * tile_bytes > _SMALL_BLOCK_BYTES:
-        return None
-    return _with_splits(tiling, problem, device, math.ceil(tiles / tiles_per_block))
+    tiling = _with_splits(tiling, problem, device, math.ceil(tiles / tiles_per_block))
+    block_bytes = tiles_per_block * tile_bytes
+    if block_bytes <= _PLANNING_BYTES:  # The loads leave as early as a prefetch would.
+        return dataclasses.replace(tiling, prefetch_tiles=0)
+    fills_chip = tiling.blocks >= _SATURATING_SHARE * device.sm_count
+    return tiling if fills_chip and block_bytes <= _MOST_UNBALANCED_BYTES else None
 
 
 def _with_splits(tiling: Tiling, problem: Problem, device: DeviceInfo, splits: int) -> Tiling:
@@ -110,7 +124,8 @@ def _with_splits(tiling: Tiling, problem: Problem, device: DeviceInfo, splits: i
     outputs = tiling.heads * problem.rows * problem.head_dim
     is_small = outputs <= _MOST_CLUSTERED_OUTPUTS and tiling.unit_rows(problem) == problem.rows
     clustered = splits > 1 and is_small and _clusters_fit(units, splits, device)
-    return dataclasses.replace(tiling, blocks=units * splits, splits=splits, clustered=clustered)
+    tiling = dataclasses.replace(tiling, blocks=units * splits, splits=splits, clustered=clustered)
+    return tiling if tiling.blocks <= device.sm_count else dataclasses.replace(tiling, prefetch_tiles=0)
 
 
 def _clusters_fit(count: int, size: int, device: DeviceInfo) -> bool:
