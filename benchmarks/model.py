@@ -4,7 +4,7 @@
 
 Contenders share their weights and caches and take turns by wall clock, since a sustained load meets the
 card's power limit. Layers are unrolled, each with a cache of its own, so that nobody pays for slicing.
-Needs 55 GB of GPU memory.
+Needs 55 GB of GPU memory. `benchmarks.model_memory` measures each one's peak.
 """
 
 import argparse
@@ -53,9 +53,9 @@ class Workload:
     label: str
     config: llama.Config
     step: Step
-    make_arguments: Callable[[], tuple[Any, Any]]
+    make_arguments: Callable[[Any], tuple[Any, Any]]  # From the dtype of the state.
     steps_per_turn: int = 1
-    with_float8: bool = False
+    our_contenders: tuple[str, ...] = ("ours",)
 
 
 def training() -> Workload:
@@ -68,8 +68,8 @@ def training() -> Workload:
         rate = (1e-3 / jnp.maximum(norm, 1)).astype(jnp.bfloat16)
         return loss, jax.tree.map(lambda weight, gradient: weight - rate * gradient, weights, gradients)
 
-    def make_arguments() -> tuple[Array, llama.Weights]:
-        return _tokens(2, TOKENS + 1), _weights(config)
+    def make_arguments(dtype: Any) -> tuple[Array, llama.Weights]:
+        return _tokens(2, TOKENS + 1), _weights(config, dtype)
 
     return Workload(f"Training step, 8 layers, 2 × {TOKENS} tokens", config, step, make_arguments)
 
@@ -78,9 +78,9 @@ def prefill() -> Workload:
     def step(model: llama.Llama, fixed: Any, caches: Caches) -> tuple[Array, Caches]:
         return _on_own_cache(model, model.prefill, fixed, caches)
 
-    def make_arguments() -> tuple[Any, Caches]:
+    def make_arguments(dtype: Any) -> tuple[Any, Caches]:
         lengths = jnp.array([TOKENS], jnp.int32)
-        return (_weights(CONFIG), _tokens(1, TOKENS), lengths, _page_table(1)), _caches(1)
+        return (_weights(CONFIG), _tokens(1, TOKENS), lengths, _page_table(1)), _caches(1, dtype)
 
     return Workload(f"Prefill, {CONFIG.layers} layers, {TOKENS} tokens", CONFIG, step, make_arguments)
 
@@ -91,12 +91,14 @@ def generation() -> Workload:
     def step(model: llama.Llama, fixed: Any, caches: Caches) -> tuple[Array, Caches]:
         return _on_own_cache(model, model.decode, fixed, caches)
 
-    def make_arguments() -> tuple[Any, Caches]:
+    def make_arguments(dtype: Any) -> tuple[Any, Caches]:
         lengths = np.random.default_rng(0).permutation(np.linspace(shortest, TOKENS, batch).astype(np.int32))
-        return (_weights(CONFIG), _tokens(batch, 1), jnp.asarray(lengths), _page_table(batch)), _caches(batch)
+        return (_weights(CONFIG), _tokens(batch, 1), jnp.asarray(lengths), _page_table(batch)), _caches(
+            batch, dtype
+        )
 
     label = f"Generation step, {CONFIG.layers} layers, batch {batch}, lengths {shortest} to {TOKENS}"
-    return Workload(label, CONFIG, step, make_arguments, steps_per_turn=10, with_float8=True)
+    return Workload(label, CONFIG, step, make_arguments, steps_per_turn=10, our_contenders=("ours", FLOAT8))
 
 
 WORKLOADS = {"training": training, "prefill": prefill, "generation": generation}
@@ -116,8 +118,8 @@ def _on_own_cache(
     return logits, [operations.ContiguousCache(c.k.reshape(shape), c.v.reshape(shape)) for c in paged]
 
 
-def _weights(config: llama.Config) -> llama.Weights:
-    return llama.random_weights(config, jnp.bfloat16, stacked=False)
+def _weights(config: llama.Config, dtype: Any = jnp.bfloat16) -> llama.Weights:
+    return llama.random_weights(config, dtype, stacked=False)
 
 
 def _tokens(*shape: int) -> Array:
@@ -128,29 +130,30 @@ def _page_table(batch: int) -> Array:
     return jnp.asarray(np.arange(batch * TOKENS // PAGE_SIZE, dtype=np.int32).reshape(batch, -1))
 
 
-def _caches(batch: int) -> Caches:
+def _caches(batch: int, dtype: Any) -> Caches:
     shape = (batch, TOKENS, CONFIG.kv_heads, CONFIG.head_dim)
-    normal = jax.jit(lambda seed: jax.random.normal(jax.random.key(seed), shape).astype(jnp.bfloat16))
+    normal = jax.jit(lambda seed: jax.random.normal(jax.random.key(seed), shape).astype(dtype))
     return [operations.ContiguousCache(normal(2 * i), normal(2 * i + 1)) for i in range(CONFIG.layers)]
+
+
+def state_dtype(contender: str) -> Any:
+    return jnp.float8_e4m3fn if contender == FLOAT8 else jnp.bfloat16
+
+
+def lower(workload: Workload, contender: str) -> jax.stages.Lowered:
+    model = llama.Llama(workload.config, OURS if contender in workload.our_contenders else PLAIN)
+    arguments = jax.eval_shape(functools.partial(workload.make_arguments, state_dtype(contender)))
+    return jax.jit(functools.partial(workload.step, model), donate_argnums=1).lower(*arguments)
 
 
 def compile_contenders(workload: Workload) -> dict[str, jax.stages.Compiled]:
     """Works from shapes alone, so it may run while another process times."""
-    fixed, state = jax.eval_shape(workload.make_arguments)
-
-    def lower(own: operations.Cluster | operations.Plain, state: Any) -> jax.stages.Lowered:
-        step = functools.partial(workload.step, llama.Llama(workload.config, own))
-        return jax.jit(step, donate_argnums=1).lower(fixed, state)
-
     # One thread for the plain programs, since XLA times its candidates on the GPU while it compiles them.
     with concurrent.futures.ThreadPoolExecutor(max_workers=1) as pool:
         jobs = {
-            name: pool.submit(lower(PLAIN, state).compile, o) for name, o in _PLAIN_COMPILER_OPTIONS.items()
+            name: pool.submit(lower(workload, name).compile, o) for name, o in _PLAIN_COMPILER_OPTIONS.items()
         }
-        ours = {"ours": lower(OURS, state).compile()}
-        if workload.with_float8:
-            narrow = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, jnp.float8_e4m3fn), state)
-            ours[FLOAT8] = lower(OURS, narrow).compile()
+        ours = {name: lower(workload, name).compile() for name in workload.our_contenders}
     return {name: job.result() for name, job in jobs.items()} | ours
 
 
@@ -159,11 +162,11 @@ class Runner:
 
     def __init__(self, workload: Workload, contenders: dict[str, jax.stages.Compiled]) -> None:
         self._contenders = contenders
-        self._fixed, self._state = workload.make_arguments()
+        self._fixed, self._state = workload.make_arguments(jnp.bfloat16)
 
     def prepare(self, name: str) -> None:
         """Both types of cache do not fit at once, so the one is converted, an array at a time."""
-        dtype = jnp.float8_e4m3fn if name == FLOAT8 else jnp.bfloat16
+        dtype = state_dtype(name)
 
         def converted(old: Array) -> Array:
             if old.dtype == dtype:
@@ -214,15 +217,7 @@ def measure(workload: Workload, contenders: dict[str, jax.stages.Compiled]) -> N
         "A whole model",
         workload.label,
         {name: statistics.median(times) for name, times in turns.items()},
-        planned_bytes={name: _planned_bytes(compiled) for name, compiled in contenders.items()},
     )
-
-
-def _planned_bytes(compiled: jax.stages.Compiled) -> int:
-    """The memory that XLA assigns to a step: arguments, results and temporaries."""
-    sizes: Any = compiled.memory_analysis()
-    results_apart = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-    return sizes.argument_size_in_bytes + results_apart + sizes.temp_size_in_bytes
 
 
 def _print_profile(by_kernel: dict[str, float]) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 ROOT = pathlib.Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks/results"
-OPERATIONS = ("attention", "matmul", "decode", "model", "im2col", "transforms")
+OPERATIONS = ("attention", "matmul", "decode", "model", "model_memory", "im2col", "transforms")
 # Shown beside ours, but no rival for the same work.
 NOT_PEERS = re.compile(r"ours|.* ceiling|cuDNN contiguous|XLA, float32 accumulation")
 HEADLINES = {  # Table: its name in the README, and the peers.
@@ -90,7 +90,8 @@ def section(table: Table) -> str:
     lines = [[label, *(row.get(name, "") for name in columns)] for label, row in rows.items()]
     text = f"### {table.title}\n\n{markdown(['', *columns], lines)}"
     if len(ratios := table.speedups) > 2:
-        text += f"\n\nGeometric mean of the speed-ups: {statistics.geometric_mean(ratios):.3f}. Least: {min(ratios):.3f}."
+        mean = statistics.geometric_mean(ratios)
+        text += f"\n\nGeometric mean of the speed-ups: {mean:.3f}. Least: {min(ratios):.3f}."
     return text
 
 

@@ -64,7 +64,7 @@ ad.defjvp(
 )
 
 # Reverse mode transposes this away. Only forward mode evaluates it.
-_tangent_p = _identity_primitive("jax_cluster_tangent")
+_tangent_p: core.Primitive = _identity_primitive("jax_cluster_tangent")
 _tangent_p.def_impl(_refuse_tangent)
 mlir.register_lowering(_tangent_p, _refuse_tangent)
 ad.deflinear2(_tangent_p, lambda cotangent, x, **params: [cotangent])

@@ -64,9 +64,9 @@ class _Call:
     def run_shard(self, contracted_over: sharding.MeshAxes, *shards: jax.Array) -> list[jax.Array]:
         if not contracted_over:
             return self.flat(self.launch, *shards)
-        across_devices = self.launch.across_devices
+        across_devices, psum = self.launch.across_devices, lambda x: lax.psum(x, contracted_over)
         assert across_devices, "a launch with a contracted axis must say how to sum it"
-        return self.flat(lambda *args: across_devices(*args, lambda x: lax.psum(x, contracted_over)), *shards)
+        return self.flat(lambda operands, options: across_devices(operands, options, psum), *shards)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
@@ -89,7 +89,7 @@ def _launch(launch: Launch, options: Hashable, operands: Any) -> Any:
     else:
         primitive = _manual_p if mesh.manual_axes else _partitionable_p
         flat = primitive.bind(*leaves, call=call, kernel=traced)
-    return jax.tree.structure(results).unflatten(flat)
+    return jax.tree.unflatten(jax.tree.structure(results), flat)
 
 
 def _named(arrays: Any, axes: Any, operands: Any, options: Hashable) -> tuple[Array, ...]:

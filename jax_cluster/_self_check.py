@@ -37,7 +37,8 @@ class _Row:
 def _our_decode(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
     batch, tokens = key.shape[:2]
     table = jnp.arange(batch * tokens // _PAGE).reshape(batch, -1)
-    cache = jax_cluster.KVCache(*(x.reshape(-1, _PAGE, *x.shape[2:]) for x in (key, value)))
+    pool = (-1, _PAGE, *key.shape[2:])
+    cache = jax_cluster.KVCache(key.reshape(pool), value.reshape(pool))
     return jax_cluster.decode_attention(query, cache, jnp.full(batch, tokens), table)
 
 

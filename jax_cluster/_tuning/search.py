@@ -139,7 +139,7 @@ def _sample(observed: _Observed) -> Any:
             return jnp.asarray(known)
         return (jax.random.normal(jax.random.key(seed), shape.shape, jnp.float32) / 2).astype(shape.dtype)
 
-    return tree.unflatten(map(array, range(len(shapes)), shapes, observed.known))
+    return jax.tree.unflatten(tree, map(array, range(len(shapes)), shapes, observed.known))
 
 
 @jax.jit

@@ -36,6 +36,10 @@ def test_the_sanitizer_is_clean(group, tool):
         "--kernel-name=kns=jax_cluster",
     ]
     command = [
+        *(
+            "timeout",
+            os.environ.get("JAX_CLUSTER_SANITIZER_SECONDS", "300"),
+        ),  # So that a hang shows where it is.
         sanitizer,
         *options,
         "--print-limit=4",
