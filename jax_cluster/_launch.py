@@ -39,6 +39,10 @@ class Launch:
     def __call__(self, operands: Any, options: Hashable) -> Any:
         return _launch(self, options, operands)
 
+    def on_xla(self, operands: Any, options: Hashable) -> Any:
+        """The definition, with all of JAX's derivatives. Not for a launch with a contracted axis."""
+        return _on_xla(self, options, operands)
+
     def _tuned_kernel(self, operands: Any, options: Any) -> Any:
         if self.tunable is None or options.config is not None:
             return self.kernel(operands, options)
@@ -53,6 +57,7 @@ class _Call:
     options: Hashable
     signature: Signature
     operand_tree: Any
+    result_tree: Any
     interpreted: bool
 
     def __repr__(self) -> str:
@@ -71,25 +76,49 @@ class _Call:
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
 def _launch(launch: Launch, options: Hashable, operands: Any) -> Any:
-    leaves, operand_tree = jax.tree.flatten(operands)
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands)
-    meshes = (jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in leaves))
-    mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
-    explicit = _jax_internals.explicit_axes(mesh)
-    function = launch.definition if explicit else launch._tuned_kernel  # The former only for its shapes.
+    mesh, leaves = _mesh_of(operands), jax.tree.leaves(operands)
+    if _jax_internals.explicit_axes(mesh):
+        _, call = _trace(launch, launch.definition, operands, options)  # Only for its shapes.
+        return call.result_tree.unflatten(
+            sharding.on_explicit_mesh(call.run_shard, call.signature, mesh, leaves)
+        )
     with jax.enable_x64(False):  # Mosaic's index arithmetic is 32-bit.
-        traced, results = jax.make_jaxpr(lambda x: function(x, options), return_shape=True)(shapes)
+        kernel, call = _trace(launch, launch._tuned_kernel, operands, options)
+    primitive = _manual_p if mesh.manual_axes else _partitionable_p
+    return call.result_tree.unflatten(primitive.bind(*leaves, call=call, kernel=kernel))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+def _on_xla(launch: Launch, options: Hashable, operands: Any) -> Any:
+    """XLA divides the definition over an Auto mesh by itself, but JAX's rules for an Explicit one refuse much."""
+    mesh = _mesh_of(operands)
+    if not _jax_internals.explicit_axes(mesh):
+        return launch.definition(operands, options)
+    _, call = _trace(launch, launch.definition, operands, options)
+    run_shard = lambda _, *shards: call.flat(launch.definition, *sharding.varying_alike(shards))
+    results = sharding.on_explicit_mesh(run_shard, call.signature, mesh, jax.tree.leaves(operands))
+    return call.result_tree.unflatten(results)
+
+
+def _mesh_of(operands: Any) -> Any:
+    meshes = (
+        jax.sharding.get_abstract_mesh(),
+        *(jax.typeof(x).sharding.mesh for x in jax.tree.leaves(operands)),
+    )
+    return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+
+
+def _trace(
+    launch: Launch, function: Callable[[Any, Any], Any], operands: Any, options: Hashable
+) -> tuple[Any, _Call]:
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands)
+    traced, results = jax.make_jaxpr(lambda x: function(x, options), return_shape=True)(shapes)
     signature = Signature(
         _named(operands, launch.operand_axes, operands, options),
         _named(results, launch.result_axes, operands, options),
     )
-    call = _Call(launch, options, signature, operand_tree, _jax_internals.interpreting_kernels())
-    if explicit:
-        flat = sharding.on_explicit_mesh(call.run_shard, signature, mesh, leaves)
-    else:
-        primitive = _manual_p if mesh.manual_axes else _partitionable_p
-        flat = primitive.bind(*leaves, call=call, kernel=traced)
-    return jax.tree.unflatten(jax.tree.structure(results), flat)
+    trees = jax.tree.structure(operands), jax.tree.structure(results)
+    return traced, _Call(launch, options, signature, *trees, _jax_internals.interpreting_kernels())
 
 
 def _named(arrays: Any, axes: Any, operands: Any, options: Hashable) -> tuple[Array, ...]:

@@ -122,7 +122,6 @@ def on_explicit_mesh(
         in_specs=in_specs,
         out_specs=list(map(split.spec, signature.results)),
         axis_names=_jax_internals.explicit_axes(mesh),
-        check_vma=False,
     )(*(jax.reshard(x, NamedSharding(mesh, spec)) for x, spec in zip(operands, in_specs, strict=True)))
 
 

@@ -11,3 +11,12 @@ def kernel_path_on_cpu(monkeypatch):
     with jax.default_device(jax.devices("cpu")[0]), _dispatch.recorded_decisions() as decisions:
         yield
     assert all(decision.cause in (None, _dispatch.XLA_ASKED_FOR) for decision in decisions), decisions
+
+
+@pytest.fixture(params=["kernel_path", "xla_path"])
+def each_path_on_cpu(request):
+    jax.clear_caches()  # A function that was traced on the other path would stay there.
+    if request.param == "kernel_path":
+        request.getfixturevalue("kernel_path_on_cpu")
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield request.param

@@ -19,7 +19,7 @@ from tests.transforms.helpers import (
     with_gradients,
 )
 
-pytestmark = pytest.mark.usefixtures("kernel_path_on_cpu")
+pytestmark = pytest.mark.usefixtures("each_path_on_cpu")
 TOKENS = P("data", None, "model")
 causal = functools.partial(dot_product_attention, is_causal=True)
 
@@ -37,9 +37,10 @@ def test_batch_and_heads_stay_where_they_are(kind):
 
 @each_mesh
 @pytest.mark.parametrize("key_heads", [1, 2])
-def test_fewer_key_heads_than_devices(kind, key_heads):
+def test_fewer_key_heads_than_devices(kind, key_heads, each_path_on_cpu):
     _, moved = run_sharded(with_gradients(causal), kind, tokens(key_heads), [TOKENS, P("data"), P("data")])
-    assert moved == {"all-reduce"}  # The keys' and values' gradients.
+    if (each_path_on_cpu, kind) != ("xla_path", "auto"):  # There the collectives are XLA's choice.
+        assert moved == {"all-reduce"}  # The keys' and values' gradients.
 
 
 @each_mesh

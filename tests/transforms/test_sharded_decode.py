@@ -8,7 +8,7 @@ from jax import P
 from jax_cluster import KVCache, decode_attention, decode_step
 from tests.transforms.helpers import assert_alike, each_mesh, make_mesh, normal, run_sharded, shard
 
-pytestmark = pytest.mark.usefixtures("kernel_path_on_cpu")
+pytestmark = pytest.mark.usefixtures("each_path_on_cpu")
 HEADS = P("data", "model")
 QUERY, LENGTHS = normal(0, 4, 8, 64), np.int32([32, 1, 17, 9])
 TABLE = np.int32([[3, 0], [7, -1], [2, 5], [1, 6]])

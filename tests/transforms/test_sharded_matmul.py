@@ -17,7 +17,7 @@ from tests.transforms.helpers import (
     with_gradients,
 )
 
-pytestmark = pytest.mark.usefixtures("kernel_path_on_cpu")
+pytestmark = pytest.mark.usefixtures("each_path_on_cpu")
 X, W, W2, BIAS = normal(0, 4, 16, 64), normal(1, 64, 32) / 8, normal(2, 64, 32) / 8, normal(3, 32)
 W, W2 = W.astype(X.dtype), W2.astype(X.dtype)
 

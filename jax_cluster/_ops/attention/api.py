@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 
 from jax_cluster._dispatch import Implementation, use_kernel
 from jax_cluster._guard import guarded
-from jax_cluster._ops.attention import arguments, reference, vjp
+from jax_cluster._ops.attention import arguments, vjp
 from jax_cluster._ops.attention.config import AttentionConfig, obstacle
 from jax_cluster._ops.attention.operands import Operands, Options
 
@@ -100,5 +100,5 @@ def _attend(
             (B, 0, T), jnp.float32
         )
     if nothing_to_do or not wants_kernel:
-        return vjp.name_for_checkpoints(*reference.attention(operands, options))
+        return vjp.attention_on_xla(operands, options)
     return vjp.attention(guarded(operands, operation, implementation), options)

@@ -48,6 +48,10 @@ def attention(operands: Operands, options: Options) -> tuple[jax.Array, jax.Arra
     return name_for_checkpoints(*_FORWARD(operands, options))
 
 
+def attention_on_xla(operands: Operands, options: Options) -> tuple[jax.Array, jax.Array]:
+    return name_for_checkpoints(*_FORWARD.on_xla(operands, options))
+
+
 def _forward_rule(primals: Operands, options: Options) -> tuple[tuple[jax.Array, jax.Array], Any]:
     operands = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
     results = name_for_checkpoints(*_FORWARD(operands, options))

@@ -236,7 +236,7 @@ def _run(
             return reference.without_keys(x, options)
         if on_kernel:
             return _LAUNCH(_guard.guarded(x, operation, implementation), options)
-        return reference.decode(x, options)
+        return _LAUNCH.on_xla(x, options)
 
     decode.defjvp(_refuse_gradient)
     results = decode(x._replace(k=pools.with_layers(x.k), v=pools.with_layers(x.v)))
