@@ -192,6 +192,30 @@ def serving_row(shape: Shape) -> dict[str, Contender]:
     }
 
 
+def append_row(shape: Shape) -> dict[str, Contender]:
+    """Writes whole prompts."""
+    slots = jnp.broadcast_to(jnp.arange(shape.lengths[0]), (len(shape.lengths), shape.lengths[0]))
+    key, value = (timer.normal(seed, (*slots.shape, shape.kv_heads, shape.dim)) for seed in (4, 5))
+
+    def scatter(cache: KVCache, key: Any, value: Any, slots: Any, table: Any) -> KVCache:
+        index = jnp.take_along_axis(table, slots // shape.page_size, axis=1), slots % shape.page_size
+        return KVCache(cache.k.at[index].set(key), cache.v.at[index].set(value))
+
+    def contender(function: Callable[..., KVCache]) -> Contender:
+        _, cache, _, table = arguments(shape)
+        write = jax.jit(function, donate_argnums=0)
+
+        def call() -> KVCache:
+            nonlocal cache
+            cache = write(cache, key, value, slots, table)
+            return cache
+
+        call()
+        return call, ()
+
+    return {"ours": contender(KVCache.append), "XLA scatter": contender(scatter)}
+
+
 TABLES = {
     "core": ("One token, beside the peers", core_row, {shape.batch_label: shape for shape in CORE}),
     "varied": ("Other heads and layouts, 512 MiB of cache", varied_row, VARIED),
@@ -200,6 +224,7 @@ TABLES = {
         quantized_row,
         {f"{shape.batch_label}, 8 bits": shape for shape in (uniform(32, 4096), uniform(64, 8192))},
     ),
+    "append": ("Appending a prompt", append_row, {"1 × 8192, append": uniform(1, 8192)}),
     "serving": (
         "Steps and draft tokens",
         serving_row,

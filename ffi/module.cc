@@ -14,6 +14,7 @@ NB_MODULE(_ext, module) {
         handlers["jax_cluster_decode_attention"] =
             nb::capsule(reinterpret_cast<void*>(JaxClusterDecodeAttention));
         handlers["jax_cluster_decode_step"] = nb::capsule(reinterpret_cast<void*>(JaxClusterDecodeStep));
+        handlers["jax_cluster_decode_write"] = nb::capsule(reinterpret_cast<void*>(JaxClusterDecodeWrite));
         handlers["jax_cluster_im2col"] = nb::capsule(reinterpret_cast<void*>(JaxClusterIm2col));
         return handlers;
       },

@@ -94,8 +94,8 @@ __device__ inline void Append(const Params& p, const AppendParams& a) {
   const CacheScale& scales = is_key ? p.k_scale : p.v_scale;
   const float scale = stored ? scales.At(index, max(layer, 0), head) : 1.f;
 
-  float x[4] = {Widen(bits.x, shape.query), Widen(bits.y, shape.query), Widen(bits.z, shape.query),
-                Widen(bits.w, shape.query)};
+  float x[4];
+  Widen(bits, shape.query, x);
   if ((is_key || is_query) && dim < 2 * a.rotary_pairs) {
     const int position =
         p.draft_mask.data ? sequence.first_new + Sequence::Depth(DraftRow(p, sequence, token)) : slot;

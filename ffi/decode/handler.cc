@@ -9,6 +9,8 @@
 //
 // The results are the output, the residual and scratch for partial results; a step adds scratch for the
 // rotated query, and k and v, aliased to their operands.
+//
+// A write takes key, value, slots [b, T], k, v, page_table?, layer? and the scales; its results are k and v.
 #include "decode/handler.h"
 
 #include <cmath>
@@ -25,29 +27,41 @@ constexpr int64_t kAny = Buffer::kAny;
 
 void Check(const char* problem) { Require(!problem, problem); }
 
+enum class Kind { kAttention, kStep, kWrite };
+
 class Call {
  public:
-  Call(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes, bool is_step)
+  Call(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes, Kind kind)
       : operands_(Attribute<std::string_view>(attributes, "operands"), operands),
         results_(results),
-        attributes_(attributes) {
-    Require(results.size() == (is_step ? 6 : 3), "attention has 3 results, and a step 6");
-    ReadShape();
-    ReadTiling();
-    ReadOptions();
-    ReadResults();
-    if (is_step) ReadStep();
+        attributes_(attributes),
+        kind_(kind) {
+    Require(results.size() == (kind == Kind::kAttention ? 3
+                               : kind == Kind::kStep    ? 6
+                                                        : 2),
+            "attention has 3 results, a step 6 and a write 2");
+    ReadCache(kind == Kind::kWrite ? "key" : "query");
+    if (kind == Kind::kWrite) {
+      ReadWrite();
+    } else {
+      ReadTiling();
+      ReadOptions();
+      ReadResults();
+      if (kind == Kind::kStep) ReadStep();
+    }
     operands_.RequireAllTaken();
   }
 
   std::string Enqueue(cudaStream_t stream) const {
-    return Launch(p_, p_.after_append ? &append_ : nullptr, stream);
+    if (kind_ == Kind::kWrite) return LaunchWrite(p_, append_, stream);
+    return Launch(p_, kind_ == Kind::kStep ? &append_ : nullptr, stream);
   }
 
  private:
-  void ReadShape() {
+  // In a write, the key stands in for the query.
+  void ReadCache(const char* query_name) {
     Shape& s = p_.shape;
-    const Buffer query = operands_.Take("query").Expect({ffi::BF16, ffi::F16}, {kAny, kAny, kAny, kAny});
+    const Buffer query = operands_.Take(query_name).Expect({ffi::BF16, ffi::F16}, {kAny, kAny, kAny, kAny});
     const Buffer k = operands_.Take("k").Expect({ffi::BF16, ffi::F16, ffi::F8E4M3FN, ffi::S8},
                                                 {kAny, kAny, kAny, kAny, query.size(3)});
     const Buffer v =
@@ -67,6 +81,8 @@ class Call {
       s.table_width = table->size(1);
     }
     Check(CheckShape(s));
+    p_.layer = Scalars<int32_t>("layer", ffi::S32);
+    p_.k_scale = Scales("k_scale"), p_.v_scale = Scales("v_scale");
   }
 
   void ReadTiling() {
@@ -85,10 +101,8 @@ class Call {
     p_.lengths = operands_.Take("lengths").Expect({ffi::S32}, {Batch()}).Batched<int32_t>();
     p_.query_lengths = Scalars<int32_t>("query_lengths", ffi::S32);
     p_.window = Scalars<int32_t>("window", ffi::S32);
-    p_.layer = Scalars<int32_t>("layer", ffi::S32);
     p_.scale = Scalars<float>("scale", ffi::F32);
     p_.out_scale = Scalars<float>("out_scale", ffi::F32);
-    p_.k_scale = Scales("k_scale"), p_.v_scale = Scales("v_scale");
     if (const auto sinks = operands_.TakeIfPresent("sinks")) {
       p_.sinks = sinks->Expect({ffi::F32, ffi::BF16, ffi::F16}, {Batch(), query_->size(2)}).BatchedFloats();
     }
@@ -114,19 +128,9 @@ class Call {
 
   void ReadStep() {
     const Shape& s = p_.shape;
-    const auto new_heads = [&](const Buffer& buffer, int heads) {
-      return buffer.Expect({query_->type()}, {s.batch, s.new_tokens, heads, s.head_dim}).Aligned<uint16_t>();
-    };
-    const auto pool = [&](const Buffer& buffer) {
-      return buffer.Expect({k_->type()}, {s.layers, s.pages, k_->size(2), k_->size(3), s.head_dim}).Aligned();
-    };
-    Require(query_->size(2) <= kMaxStepHeads, "a step can have at most 65536 query heads");
+    ReadAppend(operands_.Take("key"));
     append_.query = p_.query;
-    append_.key = new_heads(operands_.Take("key"), s.kv_heads);
-    append_.value = new_heads(operands_.Take("value"), s.kv_heads);
-    append_.rotated_query = new_heads(Result(3, "the rotated query"), query_->size(2));
-    Require(pool(Result(4, "the new k")) == p_.k && pool(Result(5, "the new v")) == p_.v,
-            "k and v must be aliased to the last two results");
+    append_.rotated_query = NewHeads(Result(3, "the rotated query"), query_->size(2));
     append_.interleaved = Attribute<bool>(attributes_, "interleaved");
     if (const auto cos = operands_.TakeIfPresent("cos")) {
       append_.cos = cos->Expect({ffi::F32, ffi::BF16, ffi::F16}, {Batch(), kAny, kAny}).BatchedFloats();
@@ -138,6 +142,30 @@ class Call {
     }
     append_.token_blocks = (AppendedHeads(s, append_) * s.head_dim / 4 + kAppendThreads - 1) / kAppendThreads;
     p_.after_append = true;
+  }
+
+  void ReadWrite() {
+    ReadAppend(*query_);
+    append_.slots =
+        operands_.Take("slots").Expect({ffi::S32}, {Batch(), p_.shape.new_tokens}).Batched<int32_t>();
+  }
+
+  void ReadAppend(const Buffer& key) {
+    const Shape& s = p_.shape;
+    const auto pool = [&](const Buffer& buffer) {
+      return buffer.Expect({k_->type()}, {s.layers, s.pages, k_->size(2), k_->size(3), s.head_dim}).Aligned();
+    };
+    Require(query_->size(2) <= kMostAppendedHeads, "a token can have at most 65536 heads");
+    append_.key = NewHeads(key, s.kv_heads);
+    append_.value = NewHeads(operands_.Take("value"), s.kv_heads);
+    const size_t last = results_.size() - 1;
+    Require(pool(Result(last - 1, "the new k")) == p_.k && pool(Result(last, "the new v")) == p_.v,
+            "k and v must be aliased to the last two results");
+  }
+
+  uint16_t* NewHeads(const Buffer& buffer, int heads) const {
+    const Shape& s = p_.shape;
+    return buffer.Expect({query_->type()}, {s.batch, s.new_tokens, heads, s.head_dim}).Aligned<uint16_t>();
   }
 
   int64_t Batch() const { return Buffer::OneOr(p_.shape.batch); }
@@ -162,21 +190,23 @@ class Call {
     return {name, **result};
   }
 
-  static constexpr int kMaxStepHeads = 65536;  // Keeps a token's elements within 32 bits.
+  static constexpr int kMostAppendedHeads = 65536;  // Keeps a token's elements within 32 bits.
 
   Operands operands_;
   ffi::RemainingRets results_;
   ffi::Dictionary attributes_;
+  Kind kind_;
   std::optional<Buffer> query_, k_;
   Params p_ = {};
   AppendParams append_ = {};
 };
 
-template <bool kIsStep>
+template <Kind kKind>
 ffi::Error Handle(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                   ffi::Dictionary attributes) {
-  return RunChecked(kIsStep ? "decode_step" : "decode_attention",
-                    [&] { return Call(operands, results, attributes, kIsStep).Enqueue(stream); });
+  constexpr const char* kNames[] = {"decode_attention", "decode_step", "KVCache.append"};
+  return RunChecked(kNames[int(kKind)],
+                    [&] { return Call(operands, results, attributes, kKind).Enqueue(stream); });
 }
 
 auto Binding() {
@@ -186,7 +216,9 @@ auto Binding() {
 }  // namespace
 }  // namespace jax_cluster::decode
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxClusterDecodeAttention, jax_cluster::decode::Handle<false>,
-                              jax_cluster::decode::Binding(), {xla::ffi::Traits::kCmdBufferCompatible});
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JaxClusterDecodeStep, jax_cluster::decode::Handle<true>,
-                              jax_cluster::decode::Binding(), {xla::ffi::Traits::kCmdBufferCompatible});
+#define JAX_CLUSTER_DEFINE_HANDLER(symbol, kind)                                                      \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(symbol, jax_cluster::decode::Handle<jax_cluster::decode::Kind::kind>, \
+                                jax_cluster::decode::Binding(), {xla::ffi::Traits::kCmdBufferCompatible})
+JAX_CLUSTER_DEFINE_HANDLER(JaxClusterDecodeAttention, kAttention);
+JAX_CLUSTER_DEFINE_HANDLER(JaxClusterDecodeStep, kStep);
+JAX_CLUSTER_DEFINE_HANDLER(JaxClusterDecodeWrite, kWrite);

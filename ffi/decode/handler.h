@@ -5,3 +5,4 @@
 
 XLA_FFI_DECLARE_HANDLER_SYMBOL(JaxClusterDecodeAttention);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(JaxClusterDecodeStep);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(JaxClusterDecodeWrite);

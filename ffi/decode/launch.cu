@@ -4,6 +4,7 @@
 #include "common/try.h"
 #include "decode/append.cuh"
 #include "decode/kernel.cuh"
+#include "decode/write.cuh"
 #include "jax_cluster/tensor_map.h"
 
 // X(name, Format, head dimension, rows of a warp). For a quick build, define it as a single such entry.
@@ -51,6 +52,11 @@ extern "C" __global__ void __launch_bounds__(kAppendThreads + 32)
   } else if (int(blockIdx.x) < p.tiling.blocks) {
     PrefetchFirstTiles(p, pools, blockIdx.x);
   }
+}
+
+extern "C" __global__ void __launch_bounds__(32 * kWriteWarps)
+    jax_cluster_decode_write(const __grid_constant__ Params p, const __grid_constant__ AppendParams append) {
+  Write(p, append);
 }
 
 namespace {
@@ -151,6 +157,12 @@ std::string Launch(const Params& p, const AppendParams* append, cudaStream_t str
     JAX_CLUSTER_TRY(PreferSharedMemory(jax_cluster_decode_merge));
     JAX_CLUSTER_TRY(Enqueue(jax_cluster_decode_merge, {blocks, kMergeThreads, 0, true}, stream, p));
   }
+  return "";
+}
+
+std::string LaunchWrite(const Params& p, const AppendParams& append, cudaStream_t stream) {
+  const dim3 blocks((p.shape.batch * p.shape.new_tokens + kWriteWarps - 1) / kWriteWarps, 2);
+  JAX_CLUSTER_TRY(Enqueue(jax_cluster_decode_write, {blocks, 32 * kWriteWarps}, stream, p, append));
   return "";
 }
 

@@ -12,4 +12,7 @@ namespace jax_cluster::decode {
 // Allocates nothing, keeps no state and never synchronises. Returns an error message, empty on success.
 std::string Launch(const Params& p, const AppendParams* append, cudaStream_t stream);
 
+// The same for KVCache.append, which needs no tiling.
+std::string LaunchWrite(const Params& p, const AppendParams& append, cudaStream_t stream);
+
 }  // namespace jax_cluster::decode

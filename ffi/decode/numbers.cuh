@@ -47,6 +47,11 @@ __device__ inline float Widen(uint16_t bits, Dtype dtype) {
   return dtype == Dtype::kFloat16 ? from_half : __uint_as_float(uint32_t{bits} << 16);
 }
 
+__device__ inline void Widen(ushort4 bits, Dtype dtype, float (&x)[4]) {
+  x[0] = Widen(bits.x, dtype), x[1] = Widen(bits.y, dtype), x[2] = Widen(bits.z, dtype),
+  x[3] = Widen(bits.w, dtype);
+}
+
 __device__ inline float Load(const Floats& floats, int sequence, int64_t index) {
   index += int64_t{sequence} * floats.stride;
   if (floats.dtype == Dtype::kFloat32) return static_cast<const float*>(floats.data)[index];

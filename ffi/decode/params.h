@@ -102,11 +102,12 @@ struct Params {
   bool after_append;  // The append kernel may still be writing the query and the pools.
 };
 
-// What decode_step adds.
+// What decode_step adds. KVCache.append uses only the key, the value and the slots.
 struct AppendParams {
   const uint16_t *query, *key, *value;
   uint16_t* rotated_query;
-  Floats cos, sin;  // [positions, rotary_pairs]
+  PerSequence<int32_t> slots;  // [new_tokens]
+  Floats cos, sin;             // [positions, rotary_pairs]
   int positions, rotary_pairs;
   Divisor token_blocks;  // Of the append kernel, for each new token.
   bool interleaved;      // GPT-J's pairs.

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_cluster import KVCache
+from jax_cluster import KVCache, _dispatch
 from tests.decode import oracle
-from tests.decode.cases import BF16, F16, F32, FP8, INT8
+from tests.decode.cases import BF16, F16, F32, FP8, INT8, Case, assert_stored, inputs, normal
 
 layouts = pytest.mark.parametrize("layout", ["NHD", "HND"])
 TABLE = np.array([[2, 0], [3, -1], [4, 1]])  # The pool has 4 pages of 4.
@@ -99,3 +99,71 @@ def test_methods_keep_scales_and_layout():
     assert jax.tree.structure(after) == jax.tree.structure(cache) and after.k_scale == 2
     with pytest.raises(dataclasses.FrozenInstanceError):
         after.k = cache.k
+
+
+WRITES = [
+    Case(),
+    Case(page_size=None, dtype=F16, layout="HND", kv_heads=3, heads=3, dim=96),
+    Case(cache_dtype=FP8, scaled=True, layers=3, bad_pages=True, kv_heads=8),
+    Case(cache_dtype=INT8, layout="HND", page_size=24, dim=256),
+    Case(cache_dtype=F16, dim=64, kv_heads=1),
+]
+
+
+def check_append(case):
+    _, cache, _, table, options = inputs(case)
+    rng, layer = np.random.default_rng(0), options.get("layer")
+    slots = np.stack([rng.permutation(np.arange(-20, 400))[:301] for _ in case.lengths]).astype(np.int32)
+    slots[:, :2] = -(2**31), 2**31 - 1
+    if table is not None:  # Unused entries name one page, whose slots would be written twice.
+        table[table == cache.k.shape[-4] - 1] = -1
+    key, value = (normal(rng, (*slots.shape, case.kv_heads, case.dim), case.dtype, 200) for _ in "kv")
+    after = jax.device_get(jax.jit(KVCache.append)(cache, key, value, slots, table, layer=layer))
+    for pool, new, scale in (cache.k, key, cache.k_scale), (cache.v, value, cache.v_scale):
+        pool = oracle.token_major(pool, cache, layer)
+        entries = np.arange(len(slots))[:, None] if table is None else table
+        for (b, t), slot in np.ndenumerate(slots):
+            entry, token = divmod(slot, pool.shape[1])
+            if 0 <= entry < entries.shape[1] and 0 <= entries[b, entry] < len(pool):
+                pool[entries[b, entry], token] = oracle.stored(
+                    new[b, t], oracle.scale_of(scale, layer), pool.dtype
+                )
+    assert_stored(after.k, cache.k)
+    assert_stored(after.v, cache.v)
+
+
+@pytest.mark.parametrize("case", WRITES, ids=str)
+def test_a_prompt_on_xla(case, monkeypatch):
+    monkeypatch.setattr(_dispatch, "_machine_obstacle", lambda: "the test says so")
+    check_append(case)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", WRITES, ids=str)
+def test_a_prompt_on_the_kernel(case):
+    new = np.zeros((3, 1, case.kv_heads, case.dim), case.dtype)
+    _, cache, lengths, table, options = inputs(case)
+    program = jax.jit(KVCache.append).lower(
+        cache, new, new, lengths[:, None], table, layer=options.get("layer")
+    )
+    assert "jax_cluster_decode_write" in program.as_text()
+    check_append(case)
+
+
+@pytest.mark.parametrize("table", [None, np.array([[1], [0]])])
+def test_append_transforms_alike_on_both_paths(table, monkeypatch):
+    """On a CPU the kernel's path, rules and all, ends in its definition."""
+    keys = normal(np.random.default_rng(0), (3, 2, 4, 2, 64), BF16)
+
+    def total(key):
+        cache = KVCache.zeros(2, 8, 2, 64, BF16).append(key, keys[0], [[0, 1, 2, 9], [7, -1, 3, 4]], table)
+        return (cache.k * cache.v).astype(F32).sum()
+
+    results = []
+    for obstacle in None, "the test says so":
+        monkeypatch.setattr(_dispatch, "_machine_obstacle", lambda: obstacle)
+        with jax.default_device(jax.devices("cpu")[0]):
+            results.append([oracle.wide(jax.vmap(f)(keys)) for f in (total, jax.grad(total))])
+    for on_kernel, on_xla in zip(*results, strict=True):
+        assert on_xla.any()
+        np.testing.assert_array_equal(on_kernel, on_xla)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jax_cluster import KVCache, decode_attention, decode_step
+from jax_cluster import KVCache, _dispatch, decode_attention, decode_step
 from tests.decode.cases import BF16, F32, FP8
 from tests.support.compiled import compile_for_h100, cuda_tool
 
@@ -35,7 +35,7 @@ def test_kernels_use_tma_and_tensor_cores_and_do_not_spill():
         for dim in (64, 96, 128, 256)
         for rows in ((8,) if dim == 256 else (8, 16))
     }
-    assert kernels.keys() == attend | {"jax_cluster_decode_merge", "jax_cluster_decode_append"}
+    assert kernels.keys() == attend | {f"jax_cluster_decode_{name}" for name in ("merge", "append", "write")}
     for name, sass in kernels.items():
         assert not re.search(r"\b(STL|LDL)\b", sass), f"{name} uses local memory"
     for name in attend:
@@ -58,16 +58,19 @@ def shaped(*shape, dtype=BF16):
 
 
 @needs_extension
-@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize("writer", ["step", "append", "scatter"])
 @pytest.mark.parametrize("layout", ["NHD", "HND"])
-def test_a_donated_cache_in_a_scan_is_never_copied(fused, layout):
+def test_a_donated_cache_in_a_scan_is_never_copied(writer, layout, monkeypatch):
+    monkeypatch.setattr(_dispatch, "_machine_obstacle", lambda: None)
+
     def layers(cache, query, key, lengths, table, cos):
         def layer(carry, index):
             query, cache = carry
             options = {"layer": index, "implementation": "kernel"}
-            if fused:
+            if writer == "step":
                 return decode_step(query, key, key, cache, lengths, table, rope=(cos, cos), **options), None
-            cache = cache.append(key, key, lengths[:, None] - 1, table, layer=index)
+            new = key.astype(F32) if writer == "scatter" else key
+            cache = cache.append(new, new, lengths[:, None] - 1, table, layer=index)
             return (decode_attention(query, cache, lengths, table, **options), cache), None
 
         query, cache = jax.lax.scan(layer, (query, cache), jnp.arange(32))[0]
@@ -76,7 +79,9 @@ def test_a_donated_cache_in_a_scan_is_never_copied(fused, layout):
     cache = jax.eval_shape(lambda: KVCache.zeros(8192, 16, 8, 128, BF16, layers=32, layout=layout))
     indices = shaped(32, dtype=jnp.int32), shaped(32, 256, dtype=jnp.int32)
     arguments = cache, shaped(32, 1, 32, 128), shaped(32, 1, 8, 128), *indices, shaped(4096, 64, dtype=F32)
-    memory = compile_for_h100(layers, *arguments, donate_argnums=0).memory_analysis()
+    program = compile_for_h100(layers, *arguments, donate_argnums=0)
+    assert ("jax_cluster_decode_write" in program.as_text()) == (writer == "append")
+    memory = program.memory_analysis()
     assert memory.alias_size_in_bytes == 2 * 2 * cache.k.size
     assert memory.temp_size_in_bytes < 32 << 20
 

@@ -90,7 +90,7 @@ def test_a_step_needs_its_pools_aliased():
 
 GARBAGE = """
 from tests.decode.cases import *
-from tests.decode import test_edge_cases
+from tests.decode import test_cache, test_edge_cases
 
 lengths = (0, -7, -(2**31), 2**31 - 1, 98, 50)
 for capacity in 96, 9600:
@@ -98,6 +98,7 @@ for capacity in 96, 9600:
                 query_lengths=(4, 2**31 - 1, 1, 3, 4, -(2**31)), sinks=BF16, heads=6)
     check_step(case, "kernel", rope_tables(50, 128))
 check_step(Case(lengths=lengths, capacity=97, page_size=None, window=-(2**31), cache_dtype=FP8), "kernel")
+test_cache.check_append(Case(bad_pages=True, dim=96, cache_dtype=INT8))
 test_edge_cases.test_a_traced_layer_outside_the_cache_hides_and_drops_everything("kernel", -(2**31))
 """
 

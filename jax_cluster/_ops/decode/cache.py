@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_cluster._ops.decode import arguments, pools
+from jax_cluster._ops.decode.append import Write, append
 
 Layout = Literal["NHD", "HND"]
 
@@ -91,13 +92,17 @@ class KVCache:
         geometry = geometry_of(self)
         slots = arguments.integers("slots", slots, ("B", "T"))
         shape = (*slots.shape, geometry.kv_heads, geometry.head_dim)
-        new = [arguments.new_heads(name, x, shape) for name, x in (("key", key), ("value", value))]
-        table = arguments.page_table(page_table, len(slots), geometry.pages)
-        layer = arguments.layer(layer, geometry.layers)
-        k, v = (
-            pools.write(pool, self.layout, x, slots, table, layer, scale)
-            for pool, x, scale in zip((self.k, self.v), new, scales_of(self, geometry), strict=True)
+        write = Write(
+            arguments.new_heads("key", key, shape),
+            arguments.new_heads("value", value, shape),
+            self.k,
+            self.v,
+            slots,
+            arguments.page_table(page_table, len(slots), geometry.pages),
+            arguments.layer(layer, geometry.layers),
+            *scales_of(self, geometry),
         )
+        k, v = append(write, self.layout)
         return dataclasses.replace(self, k=k, v=v)
 
     def move(

@@ -29,17 +29,6 @@ class Operands(NamedTuple):
     cos: Any = None  # [b, max_positions, R / 2]
     sin: Any = None
 
-    def repeated(self, *, keep_shared: bool) -> "Operands":
-        """With every batch axis as long as the query's, or with `keep_shared` either that or 1."""
-        batch = len(self.query)
-        short = {
-            name: jnp.repeat(x, batch // len(x), axis=0)
-            for name, x in self._asdict().items()
-            if x is not None and name not in ("k", "v") and len(x) != batch
-            if len(x) > 1 or not keep_shared or name in ("key", "value")
-        }
-        return self._replace(**short)
-
 
 class Results(NamedTuple):
     output: Any  # [B, T, N, H]
@@ -58,9 +47,25 @@ class Options:
     rope_style: str = "neox"
 
 
+def repeated(operands: Any, *, keep_shared: bool) -> Any:
+    """With every batch axis as long as the first operand's. With `keep_shared`, those of size 1 may stay."""
+    batch = len(operands[0])
+    short = {
+        name: jnp.repeat(x, batch // len(x), axis=0)
+        for name, x in operands._asdict().items()
+        if x is not None and name not in ("k", "v") and len(x) != batch
+        if len(x) > 1 or not keep_shared or name in ("key", "value")
+    }
+    return operands._replace(**short)
+
+
+def pool_axes(page_table: Any, layout: str) -> str:
+    page = "batch" if page_table is None else "page"
+    return f"layer {page} head slot dim" if layout == "HND" else f"layer {page} slot head dim"
+
+
 def operand_axes(operands: Operands, options: Options) -> Operands:
-    page = "batch" if operands.page_table is None else "page"
-    pool = f"layer {page} head slot dim" if options.layout == "HND" else f"layer {page} slot head dim"
+    pool = pool_axes(operands.page_table, options.layout)
     heads = "batch token head dim"
     return Operands(
         query=heads,

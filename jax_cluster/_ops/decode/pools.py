@@ -1,12 +1,15 @@
-"""Reads and writes of one pool, with or without a layers axis, in plain JAX.
-
-JAX wraps negative indices, so everything invalid is sent to the page one past the last.
-"""
+"""Reads and writes of one pool, `[layers, pages, ...]`, in plain JAX."""
 
 import functools
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+
+_LAYER, _PAGE = 0, 1
+
+# `[B, T]` indices by the pool's axis. Without the page axis, page b is sequence b.
+_Index = dict[int, jax.Array]
 
 
 def with_layers(pool: jax.Array) -> jax.Array:
@@ -30,11 +33,11 @@ def read(
     scale: jax.Array | None,
 ) -> tuple[jax.Array, jax.Array]:
     """The real values `[B, capacity, K, H]` in float32, and whether each slot `[B, capacity]` exists."""
-    pool = with_layers(pool)
     layers, valid = _layers(pool, layer)
-    entries = jnp.arange(batch)[:, None] if table is None else table
-    valid = valid & (entries >= 0) & (entries < pool.shape[1])
-    pages = pool.at[layers, entries].get(mode="clip")
+    index = {_LAYER: jnp.broadcast_to(layers, (batch, 1))}
+    if table is not None:
+        index[_PAGE], valid = table, valid & (table >= 0) & (table < pool.shape[_PAGE])
+    pages = _gather(pool, index)
     pages = pages.swapaxes(2, 3) if layout == "HND" else pages
     values = pages.reshape(batch, -1, *pages.shape[3:]).astype(jnp.float32)
     if scale is not None:
@@ -42,7 +45,6 @@ def read(
     return values, jnp.repeat(valid, pages.shape[2], axis=1)
 
 
-@functools.partial(jax.jit, static_argnums=1, inline=True)
 def write(
     pool: jax.Array,
     layout: str,
@@ -55,32 +57,28 @@ def write(
     """Stores the real values `new`, `[B, T, K, H]`."""
     if not (new.size and pool.size and capacity_of(pool, layout, table)):
         return pool
-    shape, pool = pool.shape, with_layers(pool)
     layers, valid = _layers(pool, layer)
-    pages, tokens = _locate(pool, layout, jnp.where(valid, slots, -1), table)
+    index, exists = _locate(pool, layout, slots, table)
     if scale is not None:
         new = saturated(new.astype(jnp.float32) / _scale_of_layer(scale, layers), pool.dtype)
     elif new.dtype != pool.dtype:
         new = saturated(new.astype(jnp.float32), pool.dtype)
-    at = pool.at[layers, pages, :, tokens] if layout == "HND" else pool.at[layers, pages, tokens]
-    return at.set(new, mode="drop").reshape(shape)
+    return _scatter(pool, index | {_LAYER: layers}, new, exists & valid)
 
 
 @functools.partial(jax.jit, static_argnums=1, inline=True)
 def move(
     pool: jax.Array, layout: str, sources: jax.Array, destinations: jax.Array, table: jax.Array | None
 ) -> jax.Array:
+    """This pool may lack the layers axis."""
     if not (sources.size and pool.size and capacity_of(pool, layout, table)):
         return pool
-
-    def index(pages: jax.Array, tokens: jax.Array) -> tuple[jax.Array | slice, ...]:
-        return (slice(None), pages, slice(None), tokens) if layout == "HND" else (slice(None), pages, tokens)
-
-    shape, pool = pool.shape, with_layers(pool)
-    source = _locate(pool, layout, sources, table)
-    destination = _locate(pool, layout, jnp.where(source[0] < pool.shape[1], destinations, -1), table)
-    moved = pool.at[index(*source)].get(mode="clip")
-    return pool.at[index(*destination)].set(moved, mode="drop").reshape(shape)
+    layered = with_layers(pool)
+    source, source_exists = _locate(layered, layout, sources, table)
+    destination, exists = _locate(layered, layout, destinations, table)
+    return _scatter(layered, destination, _gather(layered, source), source_exists & exists).reshape(
+        pool.shape
+    )
 
 
 def saturated(x: jax.Array, dtype: jnp.dtype) -> jax.Array:
@@ -93,15 +91,37 @@ def saturated(x: jax.Array, dtype: jnp.dtype) -> jax.Array:
 
 def _locate(
     pool: jax.Array, layout: str, slots: jax.Array, table: jax.Array | None
-) -> tuple[jax.Array, jax.Array]:
-    """The page of each slot, and its place there."""
-    size, count = page_size_of(pool, layout), pool.shape[1]
-    if table is None:
-        pages = jnp.arange(len(slots), dtype=jnp.int32)[:, None]
-    else:
-        pages = jnp.take_along_axis(table, slots // size, axis=1, mode="clip")
-    valid = (slots >= 0) & (slots // size < capacity_of(pool, layout, table) // size)
-    return jnp.where(valid & (pages >= 0) & (pages < count), pages, count), slots % size
+) -> tuple[_Index, jax.Array]:
+    """Where each slot is, and whether it exists."""
+    size = page_size_of(pool, layout)
+    index = {3 if layout == "HND" else 2: slots % size}
+    exists = (slots >= 0) & (slots // size < capacity_of(pool, layout, table) // size)
+    if table is not None:
+        index[_PAGE] = jnp.take_along_axis(table, slots // size, axis=1, mode="clip")
+        exists &= (index[_PAGE] >= 0) & (index[_PAGE] < pool.shape[_PAGE])
+    return index, exists
+
+
+def _gather(pool: jax.Array, index: _Index) -> jax.Array:
+    """`[B, T]`, then the pool's other axes. Indices clamp."""
+    indices, numbers = _indexing(pool, index)
+    sizes = [1 if axis in (_PAGE, *index) else size for axis, size in enumerate(pool.shape)]
+    return lax.gather(pool, indices, lax.GatherDimensionNumbers(*numbers), sizes, mode="clip")
+
+
+def _scatter(pool: jax.Array, index: _Index, new: jax.Array, wanted: jax.Array) -> jax.Array:
+    indices, numbers = _indexing(pool, index)
+    indices = jnp.where(wanted[..., None], indices, -1)
+    return lax.scatter(pool, indices, new, lax.ScatterDimensionNumbers(*numbers), mode="drop")
+
+
+def _indexing(pool: jax.Array, index: _Index) -> tuple[jax.Array, tuple[tuple[int, ...], ...]]:
+    """Unlike an index array of page numbers, a batching dimension lets a cache stay sharded by sequence."""
+    axes = tuple(sorted(index))
+    batching = ((), ()) if _PAGE in index else ((_PAGE,), (0,))
+    window = tuple(range(2, 2 + pool.ndim - len({_PAGE, *axes})))
+    indices = jnp.stack(jnp.broadcast_arrays(*(index[axis] for axis in axes)), axis=-1)
+    return indices, (window, axes, axes, *batching)
 
 
 def _layers(pool: jax.Array, layer: jax.Array | None) -> tuple[jax.Array, jax.Array]:

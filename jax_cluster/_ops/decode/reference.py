@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_cluster._ops.decode import pools
-from jax_cluster._ops.decode.operands import Operands, Options, Results
+from jax_cluster._ops.decode.operands import Operands, Options, Results, repeated
 
 _einsum = functools.partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
 
@@ -29,7 +29,7 @@ class _NewTokens:
 
 
 def decode(operands: Operands, options: Options) -> Results:
-    x = operands.repeated(keep_shared=False)
+    x = repeated(operands, keep_shared=False)
     new = _NewTokens(x)
     if x.key is None:
         return Results(*_attend(x, new, options))

@@ -12,7 +12,7 @@ _MOST_SLOT_BYTES = 32 << 10
 _RING_BYTES = 80 << 10  # Enough in flight to saturate memory; deeper rings measure slower.
 _FEWEST_SLOTS, _MOST_SLOTS = 4, 16
 _SHORTEST_READ_BYTES = 256
-_MOST_MERGED_ROWS = 16
+_MOST_MERGED_ROWS = 32
 _MOST_CLUSTERED_OUTPUTS = 4096  # Of a unit. Their owners need room to receive them.
 _MOST_TILES = 1 << 30
 _SATURATING_SHARE = 0.9  # This share of the SMs reads as fast as all of them.
@@ -69,9 +69,11 @@ def choose_tiling(problem: Problem, device: DeviceInfo, num_splits: int | None) 
         return small
     # More heads make for longer reads and fewer units to start and finish, but for more to merge.
     shapes = [x for x in shapes if x.heads * problem.head_bytes >= _SHORTEST_READ_BYTES] or shapes[-1:]
-    shapes = [x for x in shapes if x.heads * problem.rows <= _MOST_MERGED_ROWS] or shapes[:1]
+    shapes = [
+        x for x in shapes if x.heads * problem.rows <= _MOST_MERGED_ROWS and problem.rows <= 8
+    ] or shapes[:1]
     if num_splits is not None:
-        return _with_splits(shapes[-1], problem, device, num_splits)
+        return _with_splits(shapes[0], problem, device, num_splits)
     tiling = next((x for x in shapes if x.units(problem) <= device.sm_count), shapes[-1])
     units = tiling.units(problem)
     if units * tiling.most_tiles(problem) > _MOST_TILES:

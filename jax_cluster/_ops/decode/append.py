@@ -1,0 +1,92 @@
+"""`KVCache.append` on a kernel or on XLA.
+
+XLA's scatter is the definition. It moves one element per thread, so on a Hopper a kernel takes the calls
+that it can. The two store the same values, so the choice is silent.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+
+from jax_cluster import _dispatch
+from jax_cluster._launch import Launch
+from jax_cluster._ops.decode import call, pools
+from jax_cluster._ops.decode.operands import pool_axes, repeated
+
+
+class Write(NamedTuple):
+    """As in `Operands`."""
+
+    key: Any
+    value: Any
+    k: Any
+    v: Any
+    slots: Any  # [b, T]
+    page_table: Any
+    layer: Any
+    k_scale: Any
+    v_scale: Any
+
+
+class Pools(NamedTuple):
+    k: Any
+    v: Any
+
+
+def append(x: Write, layout: str) -> Pools:
+    on_kernel = (
+        bool(x.key.size and x.k.size and pools.capacity_of(x.k, layout, x.page_table))
+        and x.key.dtype == x.value.dtype
+        and not call.cache_obstacle(x.key, x.k, x.page_table, layout)
+        and not _dispatch._machine_obstacle()
+    )
+    return _run(x, layout, on_kernel)
+
+
+# Outside a jit, adding the layers axis would copy the pools once more.
+@functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
+def _run(x: Write, layout: str, on_kernel: bool) -> Pools:
+    layered = x._replace(k=pools.with_layers(x.k), v=pools.with_layers(x.v))
+    written = (_on_kernel if on_kernel else _LAUNCH.on_xla)(layered, layout)
+    return Pools(*(pool.reshape(x.k.shape) for pool in written))
+
+
+def _definition(x: Write, layout: str) -> Pools:
+    x = repeated(x, keep_shared=False)
+    return Pools(
+        pools.write(x.k, layout, x.key, x.slots, x.page_table, x.layer, x.k_scale),
+        pools.write(x.v, layout, x.value, x.slots, x.page_table, x.layer, x.v_scale),
+    )
+
+
+def _kernel(x: Write, layout: str) -> Pools:
+    return Pools(
+        *call.handler(
+            "jax_cluster_decode_write", repeated(x, keep_shared=True), layout, [], updates_pools=True
+        )
+    )
+
+
+def _axes(x: Write, layout: str) -> Write:
+    pool, heads, scale = pool_axes(x.page_table, layout), "batch token head dim", "batch layer head"
+    return Write(heads, heads, pool, pool, "batch token", "batch entry", "batch", scale, scale)
+
+
+_LAUNCH = Launch(
+    kernel=_kernel,
+    definition=_definition,
+    operand_axes=_axes,
+    result_axes=lambda x, layout: Pools(*[pool_axes(x.page_table, layout)] * 2),
+    per_example=("key", "value", "k", "v"),
+)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _on_kernel(x: Write, layout: str) -> Pools:
+    return _LAUNCH(x, layout)
+
+
+@_on_kernel.defjvp
+def _differentiate_the_definition(layout: str, primals: Any, tangents: Any) -> Any:
+    return jax.jvp(lambda x: _definition(x, layout), primals, tangents)
