@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -54,7 +55,7 @@ def _patches(x: jax.Array, axes: Axes, on_kernel: bool) -> jax.Array:
 @_patches.defjvp
 def _patches_jvp(
     axes: Axes, on_kernel: bool, primals: tuple[jax.Array], tangents: tuple[jax.Array]
-) -> tuple[jax.Array, ArrayLike]:
+) -> tuple[jax.Array, Any]:
     """Transposed, this adds up the overlapping patches in at least float32 and rounds once."""
     (x,), (tangent,) = primals, tangents
     result = _patches(x, axes, on_kernel)
