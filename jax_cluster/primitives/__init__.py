@@ -4,6 +4,7 @@ The names below are the public ones; which module holds each may change.
 """
 
 from jax_cluster.primitives.cluster import cluster_sum, cluster_sync, resident_clusters
+from jax_cluster.primitives.open_ring import OpenRing
 from jax_cluster.primitives.ptx import cluster_fence, named_barrier_arrive, named_barrier_sync
 from jax_cluster.primitives.ring import Ring
 from jax_cluster.primitives.scalar import opaque_zero, unsigned_divmod
@@ -12,6 +13,7 @@ from jax_cluster.primitives.smem import panel_width, panels, store_through, tile
 from jax_cluster.primitives.turns import Turns
 
 __all__ = [
+    "OpenRing",
     "Ring",
     "Turns",
     "banded_position",

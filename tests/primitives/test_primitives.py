@@ -59,20 +59,22 @@ def test_the_tutorial_is_short_and_compiles_well():
 
 
 @every_level
-def test_a_ring_with_multicast(level):
+@pytest.mark.parametrize("starts_open", [False, True])
+def test_a_ring_with_multicast(level, starts_open):
     """Both blocks of a pair receive all seven tiles through three slots."""
 
     def kernel(x_gmem, out_gmem, tiles, staging, barriers):
-        ring = primitives.Ring(barriers, "pair")
+        ring = (primitives.OpenRing if starts_open else primitives.Ring)(barriers, "pair")
 
         @pl.when(lax.axis_index("warpgroup") == 0)
         def _():
             pl.loop(0, 7)(lambda i: ring.load(i, (x_gmem.at[i], tiles)))
-            ring.drain()
+            ring.drain_after(7) if starts_open else ring.drain()
 
         @pl.when(lax.axis_index("warpgroup") == 1)
         def _():
-            ring.open()
+            if not starts_open:
+                ring.open()
 
             @pl.loop(0, 7)
             def _(i):
