@@ -37,19 +37,17 @@ def named_barrier_arrive(barrier_id: Index, warpgroups: int) -> None:
 def add_to_global(destination: Any, value: jax.Array) -> None:
     """Atomically adds a float32 `[64, n]` array in the WGMMA layout to global memory.
 
-    `destination` is `[64, n]`, or `[n / 8, 64, 8]` for strips of 8 columns. Each instruction adds two columns,
-    where `plgpu.atomic_add` adds one and so touches every sector twice.
+    Each instruction adds two columns, where `plgpu.atomic_add` adds one and so touches every sector twice.
     """
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.Layout.WGMMA))
     def add_pairs(_: object, ref: Any, array: Any) -> None:
-        *outer, row_stride, _ = ref.type.get_strides_and_offset()[0]
-        strip_stride = outer[0] if outer else 8
+        row_stride = ref.type.get_strides_and_offset()[0][0]
         corner = next(iter(array.layout.thread_idxs((64, 8))))
-        address = mosaic.memref_ptr(mosaic.memref_slice(ref, (*[0] * len(outer), *corner)))
+        address = mosaic.memref_ptr(mosaic.memref_slice(ref, corner))
         for number, pair in enumerate(array.registers.flat):
             strip, lower = divmod(number, 2)  # A thread holds two rows, 8 apart.
-            offset = 4 * (strip * strip_stride + lower * 8 * row_stride)
+            offset = 4 * (8 * strip + 8 * lower * row_stride)
             halves = (vector.extract(pair, [], [i]) for i in range(2))
             mosaic.inline_ptx(
                 f"red.relaxed.gpu.global.add.v2.f32 [$0 + {offset}], {{$1, $2}};", address, *halves

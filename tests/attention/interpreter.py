@@ -8,7 +8,6 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax._src.pallas.mosaic_gpu import core as gpu_core
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks as callbacks
 from jax._src.pallas.mosaic_gpu.interpret import jaxpr_interpret
 from jax.experimental import io_callback
@@ -22,37 +21,35 @@ def interpreted(fn):
 
 
 class _TiledView:
-    """`[..., rows, columns]`, read from `[..., row tile, column tile, row, column]`."""
+    """`[slot, row, column]`, read from bytes that are laid out in tiles of 64 x 64."""
 
-    def __init__(self, tiles, shape):
-        self._tiles, self.shape, self.dtype = tiles, shape, tiles.dtype
-        self.size, self.itemsize = tiles.size, tiles.itemsize
+    def __init__(self, data):
+        self.shape, self.dtype, self.size, self.itemsize = data.shape, data.dtype, data.size, data.itemsize
+        self._tiles = data.reshape(len(data), -1, data.shape[2] // 64, 64, 64)
 
     def __getitem__(self, index):
         return self._tiles.swapaxes(-3, -2).reshape(self.shape)[index]
 
 
-def _share_bytes(members, token, keys):
+def _share_bytes(token, keys):
     memory = callbacks._get_shared_memory()
     buffers = [memory.mem[callbacks.HostAllocationKey.from_array(key)] for key in keys]
     with memory.lock:
         if not hasattr(buffers[0], "shared_bytes"):  # Each warpgroup gets here.
             data = np.full(max(buffer.size for buffer in buffers), 0xFF, np.uint8)  # NaN in every float type.
             buffers[0].shared_bytes = data
-            for member, buffer in zip(members, buffers, strict=True):
-                view = data[: buffer.size].view(buffer.dtype).reshape(member.transforms[0].shape)
-                is_tiled = any(isinstance(t, gpu_core.UntilingTransform) for t in member.transforms)
-                buffer._content = _TiledView(view, buffer.shape) if is_tiled else view
+            for buffer in buffers:
+                view = data[: buffer.size].view(buffer.dtype).reshape(buffer.shape)
+                is_whole_tile = view.ndim == 3 and view.itemsize == 2  # See `Tiles.scratch`.
+                buffer._content = _TiledView(view) if is_whole_tile else view
     return token
 
 
 def _add(token, key, transforms, value):
     memory, key = callbacks._get_shared_memory(), callbacks.HostAllocationKey.from_array(key)
     index = memory.access(key, jax.tree.map(int, transforms)).range
-    value = np.asarray(value)
     with memory.lock:
-        in_strips = memory.mem[key][index].ndim == 3
-        memory.mem[key][index] += value.reshape(64, -1, 8).swapaxes(0, 1) if in_strips else value
+        memory.mem[key][index] += np.asarray(value)
     return token
 
 
@@ -67,18 +64,18 @@ def _install():
         if len(members) < 3 or len(members) != len(aval.refs):
             return allocate_union(token, aval, allocate)
         avals = [jaxpr_interpret._member_inner_aval(member) for member in members]
-        keys, owners = {}, []
-        for member, view in zip(members, avals, strict=True):
-            if view not in keys:
-                token, keys[view] = allocate(token, view.shape, view.dtype, aval.memory_space)
-                owners.append(member)
-        share = functools.partial(_share_bytes, owners)
-        token = io_callback(share, callbacks.TOKEN_SHAPE_DTYPE, token, list(keys.values()))
+        keys = {}
+        for view in dict.fromkeys(avals):
+            token, keys[view] = allocate(token, view.shape, view.dtype, aval.memory_space)
+        token = io_callback(_share_bytes, callbacks.TOKEN_SHAPE_DTYPE, token, list(keys.values()))
         return token, jnp.stack([keys[view] for view in avals])
 
     def interpret_ptx(self, eqn, token, read_inputs):
         if eqn.params["mgpu_fn"].__name__ == "vote":  # The whole warpgroup votes as one warp.
             return token, [jnp.any(read_inputs()[0])]
+        if eqn.params["mgpu_fn"].__name__ == "fence":
+            where = {"mesh_location": self.mesh_location, "thread": self.thread}
+            return io_callback(callbacks.commit_smem, callbacks.TOKEN_SHAPE_DTYPE, token=token, **where), []
         if eqn.params["mgpu_fn"].__name__ != "add_pairs":
             return interpret_inline(self, eqn, token, read_inputs)
         key, value, *leaves = read_inputs()

@@ -1,4 +1,4 @@
-"""The backward pass: what XLA prepares for the kernels, which kernels run, and what XLA makes of their sums."""
+"""The backward pass: which kernels run on what, and the small gradients that XLA makes of their results."""
 
 from typing import Any
 
@@ -7,13 +7,14 @@ import jax.numpy as jnp
 
 from jax_cluster._hardware import target_device
 from jax_cluster._ops.attention import backward_narrow, backward_query, backward_rows, backward_wide
+from jax_cluster._ops.attention.backward_rows import Prepared
 from jax_cluster._ops.attention.gradients import Inputs
 from jax_cluster._ops.attention.key_jobs import Sums
 from jax_cluster._ops.attention.mask import Mask, Tiling
 from jax_cluster._ops.attention.operands import Operands, Options
 from jax_cluster._ops.attention.schedule import schedule
 from jax_cluster._ops.attention.softmax import Softmax
-from jax_cluster._ops.attention.tiles import PANEL, ROWS, STRIP, Tokens, round_up
+from jax_cluster._ops.attention.tiles import PANEL, ROWS, STRIP, SUM_PANEL, Tokens, round_up
 
 
 def backward(
@@ -29,64 +30,46 @@ def backward(
     (B, T, N, H), (_, S, K, value_dim) = operands.query.shape, operands.value.shape
     kernel: Any = backward_narrow if max(H, value_dim) <= 2 * PANEL else backward_wide
     key_width, value_width, query_tile = kernel.widths(round_up(H, PANEL), round_up(value_dim, PANEL))
-    tiling = Tiling(B, N, S, T, kernel.KEY_TILE, query_tile, keys_are_rows=True)
-    softmax, lengths = Softmax.of(operands, options, tiling), operands.query_lengths
-    zero_panels = 0 if options.deterministic else key_width // PANEL
-    levels, offsets, zeros = backward_rows.prepare(
-        output, d_output, residual, d_residual, lengths, softmax, zero_panels
+    softmax = Softmax.of(
+        operands, options, Tiling(B, N, S, T, kernel.KEY_TILE, query_tile, keys_are_rows=True)
     )
+    adds_query = kernel is backward_narrow and not options.deterministic
+    zero_panels, lengths = adds_query * key_width // PANEL, operands.query_lengths
+    prepared = backward_rows.prepare(output, d_output, residual, d_residual, lengths, softmax, zero_panels)
 
-    def inputs_for(softmax: Softmax, **how: Any) -> Inputs:
-        tiling = softmax.tiling
-        mask, (query_tile, key_tile) = (
-            Mask.of(operands, options, tiling),
-            tiling.orient(tiling.row_tile, tiling.column_tile),
-        )
-        summed_lengths = (
-            lengths if tiling.keys_are_rows else None
-        )  # Only sums over queries can spread their NaN.
-        return Inputs(
-            query=Tokens.of(operands.query, summed_lengths, query_tile, B),
-            key=Tokens.of(operands.key, operands.key_lengths, key_tile, B),
-            value=Tokens.of(operands.value, operands.key_lengths, key_tile, B),
-            d_output=Tokens.of(d_output, summed_lengths, query_tile, B),
-            levels=levels,
-            offsets=offsets,
-            mask=mask,
-            softmax=softmax,
-            schedule=schedule(mask, blocks=target_device().sm_count, **how),
-        )
-
-    bias_shape = _bias_sum_shape(operands.bias, tiling) if wants_bias else None
-    owners = None
-    if options.deterministic and bias_shape and (bias_shape[0] < B or bias_shape[1] < K):
-        # One thread's additions to one address keep their order.
-        owners = bias_shape[0], min(bias_shape[1], K)
+    bias_shape = _bias_sum_shape(operands.bias, softmax.tiling) if wants_bias else None
+    # Jobs that add to the same bias entries can go to one block, where one thread's additions keep their order.
+    shares_bias = bias_shape is not None and (bias_shape[0] < B or bias_shape[1] < K)
+    owners = (
+        (bias_shape[0], min(bias_shape[1], K))
+        if bias_shape and shares_bias and options.deterministic
+        else None
+    )
     streamed = N // K * T * (6 * H + 2 * value_dim)
-    inputs = inputs_for(softmax, heads=K, bytes_per_head=streamed, in_step=True, owners=owners)
+    how = {"heads": K, "blocks": target_device().sm_count, "in_step": True, "owners": owners}
+    inputs = _inputs(
+        operands, options, d_output, prepared, softmax, query_tile, bytes_per_head=streamed, **how
+    )
     sums = Sums(
-        query=None if zeros is None else jax.new_ref(zeros.reshape(-1, *kernel.SUM_SHAPE)),
+        query=jax.new_ref(prepared.zeros.reshape(-1, *SUM_PANEL)) if adds_query else None,
         bias=None if bias_shape is None else jax.new_ref(jnp.zeros(bias_shape, jnp.float32)),
     )
     d_key, d_value = kernel.run(inputs, sums, key_width, value_width)
 
-    if zeros is None:
-        key_width = round_up(H, PANEL)
-        tiling = Tiling(
-            B, N, T, S, backward_query.query_tile(key_width, value_width), backward_query.KEY_TILE
-        )
-        streamed = 2 * S * (H + value_dim) * K // N
-        inputs = inputs_for(Softmax.of(operands, options, tiling), heads=N, bytes_per_head=streamed)
-        query_sums = backward_query.run(inputs, key_width, value_width)
+    if adds_query:
+        query_sums = jax.freeze(sums.query).reshape(prepared.zeros.shape)
+        d_query = backward_rows.finish(query_sums, operands.query, lengths, softmax)
+        d_scale = None if operands.scale is None else _scale_parts(query_sums, operands.query)
     else:
-        query_sums = jax.freeze(sums.query).reshape(zeros.shape)
-    d_query = backward_rows.finish(query_sums, operands.query, lengths, softmax)
-    d_scale = None if operands.scale is None else _scale_gradient(query_sums, operands.query, lengths)
+        d_query, d_scale = _query_gradient(operands, options, d_output, prepared)
+    if d_scale is not None:
+        live = None if lengths is None else jnp.arange(T) < _per_example(lengths, B)[:, None, None]
+        d_scale = d_scale.sum(axis=(1, 2), where=live)
 
     d_sinks = d_bias = None
     if operands.sinks is not None:
         sinks = _per_example(operands.sinks, B)[:, :, None]
-        d_sinks = jnp.where(residual == -jnp.inf, 0, jnp.exp(sinks - residual) * offsets[:, :, :T])
+        d_sinks = jnp.where(residual == -jnp.inf, 0, jnp.exp(sinks - residual) * prepared.offsets[:, :, :T])
     if bias_shape is not None:
         d_bias = _bias_gradient(jax.freeze(sums.bias), operands.bias)
     elif wants_bias:  # It shifts all of a query's logits, which is the residual's gradient less the sink's.
@@ -95,19 +78,61 @@ def backward(
     return d_query, d_key, d_value, d_bias, d_scale, None if d_sinks is None else d_sinks.sum(axis=2)
 
 
+def _inputs(
+    operands: Operands,
+    options: Options,
+    d_output: jax.Array,
+    prepared: Prepared,
+    softmax: Softmax,
+    query_tile: int,
+    **how_to_schedule: Any,
+) -> Inputs:
+    tiling = softmax.tiling
+    mask, (_, key_tile) = (
+        Mask.of(operands, options, tiling),
+        tiling.orient(tiling.row_tile, tiling.column_tile),
+    )
+    # Only a sum over queries can spread the NaN of one past its length.
+    query_lengths = operands.query_lengths if tiling.keys_are_rows else None
+    return Inputs(
+        query=Tokens.of(operands.query, query_lengths, query_tile, tiling.batch),
+        key=Tokens.of(operands.key, operands.key_lengths, key_tile, tiling.batch),
+        value=Tokens.of(operands.value, operands.key_lengths, key_tile, tiling.batch),
+        d_output=Tokens.of(d_output, query_lengths, query_tile, tiling.batch),
+        levels=prepared.levels,
+        offsets=prepared.offsets,
+        terms=prepared.terms,
+        mask=mask,
+        softmax=softmax,
+        schedule=schedule(mask, **how_to_schedule),
+    )
+
+
+def _query_gradient(operands: Operands, options: Options, d_output: jax.Array, prepared: Prepared) -> Any:
+    (B, T, N, H), (_, S, K, value_dim) = operands.query.shape, operands.value.shape
+    plan = backward_query.Plan(round_up(H, PANEL), round_up(value_dim, PANEL), N // K)
+    tiling = Tiling(B, N, T, S, plan.pairs.job_rows(plan.query_tile), backward_query.KEY_TILE)
+    heads, softmax = plan.pairs.job_heads(N), Softmax.of(operands, options, tiling)
+    how = {
+        "heads": heads,
+        "blocks": plan.pairs.resident,
+        "bytes_per_head": 2 * S * (H + value_dim) * K // heads,
+    }
+    return backward_query.run(
+        _inputs(operands, options, d_output, prepared, softmax, plan.query_tile, **how), plan
+    )
+
+
 def _per_example(x: jax.Array, batch: int) -> jax.Array:
     return jnp.repeat(x, batch // len(x), axis=0)
 
 
-def _scale_gradient(sums: jax.Array, query: jax.Array, lengths: jax.Array | None) -> jax.Array:
-    """From the unscaled dQ, in panels of strips."""
+def _scale_parts(sums: jax.Array, query: jax.Array) -> jax.Array:
+    """[B, N, T], from the unscaled dQ in panels of strips."""
     B, T, N, H = query.shape
     strips = sums.reshape(*sums.shape[:3], -1, ROWS, STRIP)
-    unscaled = strips.transpose(0, 2, 4, 1, 3, 5).reshape(B, sums.shape[2] * ROWS, N, -1)[:, :T, :, :H]
-    per_query = (query.astype(jnp.float32) * unscaled).sum(axis=(2, 3))
-    return per_query.sum(
-        axis=1, where=None if lengths is None else jnp.arange(T) < _per_example(lengths, B)[:, None]
-    )
+    unscaled = strips.swapaxes(3, 4).reshape(B, N, sums.shape[2] * ROWS, -1)[:, :, :T, :H]
+    return (query.swapaxes(1, 2).astype(jnp.float32) * unscaled).sum(axis=3)
 
 
 def _bias_sum_shape(bias: jax.Array, tiling: Tiling) -> tuple[int, ...] | None:

@@ -17,13 +17,12 @@ from jax_cluster._ops.attention.gradients import Inputs
 from jax_cluster._ops.attention.key_jobs import KeyJobs, Sums
 from jax_cluster._ops.attention.roles import launch, run_roles
 from jax_cluster._ops.attention.schedule import Job
-from jax_cluster._ops.attention.tiles import PANEL, ROWS, SUM_PANEL, Staging, dot_rows
+from jax_cluster._ops.attention.tiles import PANEL, ROWS, Staging, dot_rows
 from jax_cluster.primitives.scalar import Index, opaque_zero
 from jax_cluster.primitives.smem import Ref, tiled_smem
 from jax_cluster.primitives.turns import Turns
 
 KEY_TILE = 2 * ROWS
-SUM_SHAPE = SUM_PANEL
 _NO_TILE = -1
 
 
@@ -37,30 +36,28 @@ def run(inputs: Inputs, sums: Sums, key_width: int, value_width: int) -> tuple[j
     tiling, key, value = inputs.mask.tiling, inputs.key.array, inputs.value.array
     exchange = tiled_smem((2, KEY_TILE, tiling.column_tile), key.dtype), plgpu.Barrier(num_arrivals=2)
     return launch(
-        functools.partial(_kernel, key_width, value_width),
+        _kernel,
         name=f"backward_{tiling.column_tile}x{KEY_TILE}{'_keys' if sums.query is None else ''}",
         consumers=2,
         blocks=inputs.schedule.blocks,
         results=(jax.ShapeDtypeStruct(key.shape, key.dtype), jax.ShapeDtypeStruct(value.shape, key.dtype)),
         scratch=(
-            KeyJobs.scratch(tiling, key_width, value_width, key.dtype, key_stages=2),
             Staging.scratch(2, key.dtype),
             None if sums.query is None else exchange,
+            KeyJobs.scratch(inputs, key_width, value_width, key_stages=2),
         ),
     )(inputs, sums)
 
 
 def _kernel(
-    key_width: int, value_width: int, inputs: Inputs, sums: Sums, d_key: Ref, d_value: Ref, *scratch: Any
+    inputs: Inputs, sums: Sums, d_key: Ref, d_value: Ref, staging: Any, exchange: Any, rings: Any
 ) -> None:
-    rings, staging, exchange = scratch
     jobs = KeyJobs(inputs, rings)
-
-    def consume(warpgroup: jax.Array) -> None:
-        consumer = _Consumer(jobs, sums, warpgroup, Staging(staging, warpgroup), exchange)
-        consumer.run(d_key, d_value, key_width, value_width)
-
-    run_roles(2, jobs.producers, consume)
+    run_roles(
+        consumers=2,
+        producers=[jobs.load_queries, jobs.load_keys],
+        consume=lambda i: _Consumer(jobs, sums, i, Staging(staging, i), exchange).run(d_key, d_value),
+    )
 
 
 class _Consumer:
@@ -69,22 +66,18 @@ class _Consumer:
     def __init__(
         self, jobs: KeyJobs, sums: Sums, warpgroup: jax.Array, staging: Staging, exchange: Any
     ) -> None:
-        self.jobs, self.inputs, self.sums, self.warpgroup, self.staging = (
-            jobs,
-            jobs.inputs,
-            sums,
-            warpgroup,
-            staging,
-        )
+        self.jobs, self.inputs, self.sums = jobs, jobs.inputs, sums
+        self.warpgroup, self.staging = warpgroup, staging
         # Phase i + 1 of `exchanged`: both halves of dS(i) are stored, and nobody reads dS(i - 1) any more.
-        self.d_scores, self.exchanged = exchange or (None, None)
+        self.d_scores: Ref = exchange and exchange[0]
+        self.exchanged: Ref = exchange and exchange[1]
         self.turns = Turns(warpgroup, 2)
 
     def mine(self, zero: Index) -> Any:
         """This consumer's half of a tile."""
         return pl.ds((self.warpgroup + zero) * ROWS, ROWS)
 
-    def run(self, d_key: Ref, d_value: Ref, key_width: int, value_width: int) -> None:
+    def run(self, d_key: Ref, d_value: Ref) -> None:
         jobs = self.jobs
 
         def run_job(turn: jax.Array, carry: tuple[jax.Array, jax.Array], key_sum: Ref, value_sum: Ref) -> Any:
@@ -103,10 +96,10 @@ class _Consumer:
             return first_step + jobs.steps(job), late
 
         def with_sums(turn: jax.Array, carry: Any) -> Any:
-            sums = (plgpu.ACC((ROWS, width), jnp.float32) for width in (key_width, value_width))
+            sums = (plgpu.ACC((ROWS, ring.width), jnp.float32) for ring in (jobs.keys, jobs.values))
             return pl.run_scoped(functools.partial(run_job, turn, carry), *sums)
 
-        jobs.open()
+        jobs.open(self.warpgroup)
         if self.sums.query is not None:
             plgpu.barrier_arrive(self.exchanged)
         steps, late = lax.fori_loop(0, jobs.count, with_sums, (jnp.int32(0), jnp.int32(_NO_TILE)))
@@ -125,11 +118,10 @@ class _Consumer:
         value_sum: Ref,
         i: jax.Array,
         late: Any,
-    ) -> jax.Array:
+    ) -> Index:
         jobs, step = self.jobs, first_step + i
         slot, shape = jobs.queries.slot(step) + opaque_zero(step), (ROWS, jobs.queries.rows)
         jobs.queries.wait(step)
-        jobs.d_outputs.wait(step)
         differentiate = functools.partial(self.differentiate, turn + opaque_zero(step), job, i, slot)
         probabilities, d_scores = pl.run_scoped(differentiate, *[plgpu.ACC(shape, jnp.float32)] * 2)
         pl.when(i + 1 == jobs.steps(job))(lambda: jobs.values.release(turn))
@@ -143,7 +135,6 @@ class _Consumer:
         if self.sums.query is None:
             self.turns.take()
             start_key_products()
-            plgpu.commit_smem()  # Orders our reads of the statistics before the TMA that refills their slot.
         else:
             self.d_scores[step & 1, self.mine(opaque_zero(step))] = d_scores
             self.turns.take()
@@ -153,11 +144,10 @@ class _Consumer:
             pl.when(follows_a_job)(lambda: jobs.keys.release(turn - 1))
         plgpu.wgmma_wait(0)
         jobs.queries.release(step)
-        jobs.d_outputs.release(step)
         return jobs.tile_number(jobs.place(job, i))
 
     def differentiate(
-        self, turn: Index, job: Job, i: jax.Array, slot: Index, products: Ref, d_probabilities: Ref
+        self, turn: jax.Array, job: Job, i: jax.Array, slot: Index, products: Ref, d_probabilities: Ref
     ) -> tuple[jax.Array, jax.Array]:
         """P and dS, in 16 bits."""
         jobs, inputs, dtype = self.jobs, self.inputs, self.inputs.key.array.dtype
@@ -165,17 +155,20 @@ class _Consumer:
         mine = self.mine(opaque_zero(turn))
         keys = [panel.at[mine] for panel in jobs.keys.panels(jobs.keys.slot(turn))]
         values = [panel.at[mine] for panel in jobs.values.panels(opaque_zero(turn))]
-        d_probabilities[...] = jobs.offsets(slot)  # So that the tensor cores do the addition.
+        jobs.statistics.preset(d_probabilities, slot)
         self.turns.take()
+        jobs.statistics.subtract_levels(products, slot)
         dot_rows(products, keys, jobs.queries.panels(slot))
-        later = dot_rows(d_probabilities, values, jobs.d_outputs.panels(slot))
+        jobs.statistics.add_offsets(d_probabilities, slot)
+        later = jobs.statistics.OFFSET_GROUPS + dot_rows(d_probabilities, values, jobs.d_outputs.panels(slot))
         self.turns.give()
         bias = inputs.softmax.load_bias(place)
         scores = plgpu.wgmma_accumulator_load(products, wait_n=later)
-        probabilities, slopes = inputs.probabilities(scores, bias, jobs.levels(slot), place, job.spans)
-        if (
-            self.sums.query is not None
-        ):  # The wait is a branch, which keeps the exponentials under the dP product.
+        probabilities, slopes = inputs.probabilities(
+            scores, bias, jobs.statistics.levels_left(slot), place, job.spans
+        )
+        if self.sums.query is not None:
+            # The wait is a branch, which keeps the exponentials under the dP product.
             slopes = lax.optimization_barrier(slopes)
             if inputs.softmax.soft_cap is None:
                 probabilities = slopes
@@ -199,4 +192,4 @@ class _Consumer:
 
         d_query = pl.run_scoped(multiply, plgpu.ACC((ROWS, PANEL), jnp.float32))
         destination = self.sums.query.at[2 * tile + self.warpgroup]
-        self.staging.send_sum(d_query, destination, add=True, predicate=tile != _NO_TILE)
+        self.staging.add_to(destination, d_query, predicate=tile != _NO_TILE)

@@ -1,10 +1,11 @@
-"""dQ in a kernel of its own, for gradients that repeat bit for bit.
+"""dQ in a kernel of its own, for wide heads and for gradients that repeat bit for bit.
 
 It keeps a tile of queries and streams the keys, so each sum has one order. The price is S and dP once more.
 """
 
+import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_cluster._ops.attention.gradients import Inputs
 from jax_cluster._ops.attention.mask import Place
+from jax_cluster._ops.attention.pairs import Pairs
 from jax_cluster._ops.attention.roles import launch, load_column_tiles, load_row_tiles, run_roles
 from jax_cluster._ops.attention.schedule import Job
 from jax_cluster._ops.attention.tiles import (
@@ -21,79 +23,121 @@ from jax_cluster._ops.attention.tiles import (
     PANEL,
     PER_ROW,
     ROWS,
-    SUM_PANEL,
     Staging,
     TileRing,
     across,
     dot_rows,
+    round_up,
+    row_dots,
+    rows_left,
     split_columns,
+    write,
 )
-from jax_cluster.primitives.scalar import opaque_zero
+from jax_cluster.primitives.scalar import Index, opaque_zero
 from jax_cluster.primitives.smem import Ref
 from jax_cluster.primitives.turns import Turns
 
 KEY_TILE = ROWS
 
 
-def query_tile(key_width: int, value_width: int) -> int:
-    return 2 * ROWS if max(key_width, value_width) <= 2 * PANEL else ROWS
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    key_width: int
+    value_width: int
+    group: int
+
+    @property
+    def is_narrow(self) -> bool:
+        """Then there is room for two consumers, and for Q and dO in their registers."""
+        return max(self.key_width, self.value_width) <= 2 * PANEL
+
+    @property
+    def consumers(self) -> int:
+        return 2 if self.is_narrow else 1
+
+    @property
+    def query_tile(self) -> int:
+        return self.consumers * ROWS
+
+    @property
+    def pairs(self) -> Pairs:
+        """One consumer alone would be bound by L2."""
+        import os
+
+        if os.environ.get("X_PAIRS") == "0":
+            return Pairs.NONE
+        pairs = Pairs.for_group(self.group)
+        return Pairs.NONE if self.is_narrow and pairs is Pairs.ROWS else pairs
 
 
-def run(inputs: Inputs, key_width: int, value_width: int) -> jax.Array:
-    """The unscaled dQ, as `[batch, head, 64 queries, panel]` float32 panels."""
-    tiling, dtype = inputs.mask.tiling, inputs.query.array.dtype
-    consumers = tiling.row_tile // ROWS
-    stages = 2 * consumers
-    ring = functools.partial(TileRing.scratch, dtype=dtype, consumers=consumers, block_rows=ROWS)
-    shape = (tiling.batch, tiling.heads, pl.cdiv(tiling.rows, ROWS), key_width // PANEL, *SUM_PANEL)
-    return launch(
-        _kernel,
-        name=f"backward_{tiling.row_tile}x{KEY_TILE}_queries",
-        consumers=consumers,
+class _Rings(NamedTuple):
+    queries: TileRing
+    d_outputs: TileRing
+    keys: TileRing
+    values: TileRing
+
+
+def run(inputs: Inputs, plan: Plan) -> tuple[jax.Array, jax.Array | None]:
+    """dQ and, if the scale is traced, each query's part of its gradient: [B, N, T]."""
+    query = inputs.query.array
+    B, T, N, _ = query.shape
+    ring = functools.partial(
+        TileRing.ring_scratch, dtype=query.dtype, consumers=plan.consumers, block_rows=ROWS
+    )
+    shared_ring = functools.partial(ring, 2 * plan.consumers, KEY_TILE, cluster_axis=plan.pairs.axis)
+    per_query = jax.ShapeDtypeStruct((B, N, round_up(T, ROWS)), jnp.float32)
+    d_query, d_scale = launch(
+        functools.partial(_kernel, plan),
+        name=f"backward_{plan.query_tile}x{KEY_TILE}_queries",
+        consumers=plan.consumers,
         blocks=inputs.schedule.blocks,
-        results=jax.ShapeDtypeStruct(shape, jnp.float32),
+        cluster=plan.pairs.cluster,
+        results=(
+            jax.ShapeDtypeStruct(query.shape, query.dtype),
+            None if inputs.softmax.traced_scale is None else per_query,
+        ),
         scratch=(
-            Staging.scratch(consumers, dtype),
-            ring(1, tiling.row_tile, key_width),
-            ring(1, tiling.row_tile, value_width),
-            ring(stages, KEY_TILE, key_width),
-            ring(stages, KEY_TILE, value_width),
+            Staging.scratch(plan.consumers, query.dtype),
+            ring(1, plan.query_tile, plan.key_width),
+            ring(1, plan.query_tile, plan.value_width),
+            shared_ring(plan.key_width),
+            shared_ring(plan.value_width),
         ),
     )(inputs)
+    return d_query, None if d_scale is None else d_scale[:, :, :T]
 
 
-def _kernel(inputs: Inputs, d_query: Ref, staging: Any, *rings: Any) -> None:
-    queries, d_outputs, keys, values = map(TileRing, rings)
-    count, tiling = inputs.schedule.counts[lax.axis_index("block")], inputs.mask.tiling
-    job = functools.partial(inputs.schedule.job, lax.axis_index("block"))
-    producers = [
-        functools.partial(load_column_tiles, keys, inputs.key, job, count, tiling.heads),
-        functools.partial(load_column_tiles, values, inputs.value, job, count, tiling.heads),
-        functools.partial(load_row_tiles, queries, inputs.query, job, count),
-        functools.partial(load_row_tiles, d_outputs, inputs.d_output, job, count),
-    ]
+def _kernel(plan: Plan, inputs: Inputs, d_query: Ref, d_scale: Ref, staging: Any, *scratch: Any) -> None:
+    rings = _Rings(*map(TileRing, scratch, (None, None, plan.pairs.axis, plan.pairs.axis)))
+    count, heads = inputs.schedule.counts[lax.axis_index("block")], inputs.mask.tiling.heads
+
+    def job(turn: Index) -> Job:
+        return plan.pairs.share_of(inputs.schedule.job(lax.axis_index("block"), turn), plan.query_tile)
 
     def consume(warpgroup: jax.Array) -> None:
-        consumer = _Consumer(
-            inputs, d_query, warpgroup, Staging(staging, warpgroup), queries, d_outputs, keys, values
-        )
+        consumer = _Consumer(plan, inputs, rings, warpgroup, Staging(staging, warpgroup), d_query, d_scale)
+        for ring in rings:
+            ring.open()
         lax.fori_loop(0, count, lambda turn, step: consumer.run_job(turn, job(turn), step), jnp.int32(0))
         consumer.turns.close()
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-    run_roles(tiling.row_tile // ROWS, producers, consume)
+    producers = [
+        functools.partial(load_column_tiles, rings.keys, inputs.key, job, count, heads),
+        functools.partial(load_column_tiles, rings.values, inputs.value, job, count, heads),
+        functools.partial(load_row_tiles, rings.queries, inputs.query, job, count),
+        functools.partial(load_row_tiles, rings.d_outputs, inputs.d_output, job, count),
+    ]
+    run_roles(plan.consumers, producers, consume)
 
 
 class _Consumer:
     def __init__(
-        self, inputs: Inputs, d_query: Ref, warpgroup: jax.Array, staging: Staging, *rings: TileRing
+        self, plan: Plan, inputs: Inputs, rings: _Rings, warpgroup: jax.Array, *outputs: Any
     ) -> None:
-        self.inputs, self.d_query, self.warpgroup, self.staging = inputs, d_query, warpgroup, staging
-        self.queries, self.d_outputs, self.keys, self.values = rings
-        self.turns = Turns(warpgroup, inputs.mask.tiling.row_tile // ROWS)
-        self.holds_rows = self.queries.rows > ROWS  # Narrow heads leave room for Q and dO in registers.
-        for ring in rings:
-            ring.open()
+        self.plan, self.inputs, self.rings, self.warpgroup = plan, inputs, rings, warpgroup
+        self.staging, self.d_query, self.d_scale = outputs
+        self.turns = Turns(warpgroup, plan.consumers)
 
     def run_job(self, turn: jax.Array, job: Job, first_step: jax.Array) -> jax.Array:
         first_row = job.row + self.warpgroup * ROWS
@@ -102,66 +146,68 @@ class _Consumer:
             plgpu.load(ref.at[job.batch, job.head, pl.ds(row, ROWS)], layout=PER_ROW, optimized=False)
             for ref in (self.inputs.levels, self.inputs.offsets)
         )
-        self.queries.wait(turn)
-        self.d_outputs.wait(turn)
-        held = None
-        if self.holds_rows:
-            held = [[plgpu.load(panel, layout=MATRIX) for panel in panels] for panels in self.rows(0)]
-            plgpu.commit_smem()  # Orders these reads before the TMA that refills the slots.
+        self.rings.queries.wait(turn)
+        self.rings.d_outputs.wait(turn)
+        held = [_load(panels) for panels in self.rows(0)] if self.plan.is_narrow else None
+        if held:
             self.release_rows(turn)
 
         def accumulate(total: Ref) -> jax.Array:
             @pl.loop(0, job.steps)
             def _(i: jax.Array) -> None:
                 place, step = Place(job.batch, job.head, row, job.spans.start + i), first_step + i
-                self.step(job, place, step, held or self.rows(opaque_zero(step)), levels, offsets, total)
+                self.step(job, place, step, held or self.rows(opaque_zero(step)), (levels, offsets), total)
 
             return total[...]
 
-        total = pl.run_scoped(accumulate, plgpu.ACC((ROWS, self.d_query.shape[3] * PANEL), jnp.float32))
-        if not self.holds_rows:
-            self.release_rows(turn)
+        total = pl.run_scoped(accumulate, plgpu.ACC((ROWS, self.plan.key_width), jnp.float32))
+        if (lengths := self.inputs.mask.traced.rows) is not None:
+            live = rows_left(lengths, job.batch, self.d_query.shape[0], row)
+            total = jnp.where(across(live, total.shape[1]) > 0, total, 0.0)
 
         @pl.when(first_row >= 0)
         def _() -> None:
-            for i, panel in enumerate(split_columns(total, PANEL)):
-                self.staging.send_sum(panel, self.d_query.at[job.batch, job.head, row // ROWS, i], add=False)
+            if self.d_scale is not None:
+                dots = row_dots(held[0] if held else _load(self.rows(0)[0]), split_columns(total, PANEL))
+                write(self.d_scale.at[job.batch, job.head, pl.ds(row, ROWS)], dots)
+            self.staging.store(
+                total * self.inputs.softmax.scale(job.batch), self.d_query, job.batch, row, job.head
+            )
 
+        if not held:
+            self.release_rows(turn)
         return first_step + job.steps
 
-    def rows(self, slot: Any) -> list[list[Ref]]:
-        return [ring.panels(slot, self.warpgroup) for ring in (self.queries, self.d_outputs)]
+    def rows(self, slot: Index) -> list[list[Ref]]:
+        return [ring.panels(slot, self.warpgroup) for ring in (self.rings.queries, self.rings.d_outputs)]
 
     def release_rows(self, turn: jax.Array) -> None:
-        self.queries.release(turn)
-        self.d_outputs.release(turn)
+        plgpu.commit_smem()  # Orders our reads before the TMA that refills the slots.
+        self.rings.queries.release(turn)
+        self.rings.d_outputs.release(turn)
 
-    def step(
-        self,
-        job: Job,
-        place: Place,
-        step: jax.Array,
-        rows: Any,
-        levels: jax.Array,
-        offsets: jax.Array,
-        total: Ref,
-    ) -> None:
-        (query, d_output), slot = rows, self.keys.slot(step)
+    def step(self, job: Job, place: Place, step: jax.Array, rows: Any, statistics: Any, total: Ref) -> None:
+        (query, d_output), (_, _, keys, values) = rows, self.rings
+        slot, (levels, offsets) = keys.slot(step), (across(x, KEY_TILE) for x in statistics)
 
         def differentiate(products: Ref, d_probabilities: Ref) -> jax.Array:
             self.turns.take()
-            dot_rows(products, query, self.keys.panels(slot))
-            later = dot_rows(d_probabilities, d_output, self.values.panels(slot))
+            dot_rows(products, query, keys.panels(slot))
+            later = dot_rows(d_probabilities, d_output, values.panels(slot))
             self.turns.give()
             bias = self.inputs.softmax.load_bias(place)
             scores = plgpu.wgmma_accumulator_load(products, wait_n=later)
-            _, slopes = self.inputs.probabilities(scores, bias, across(levels, KEY_TILE), place, job.spans)
-            return slopes * (d_probabilities[...] + across(offsets, KEY_TILE))
+            _, slopes = self.inputs.probabilities(scores, bias, levels, place, job.spans)
+            return slopes * (d_probabilities[...] + offsets)
 
-        self.keys.wait(step)
-        self.values.wait(step)
+        keys.wait(step)
+        values.wait(step)
         d_scores = pl.run_scoped(differentiate, *[plgpu.ACC((ROWS, KEY_TILE), jnp.float32)] * 2)
-        self.values.release(step)
-        self.keys.weigh(total, d_scores.astype(self.inputs.query.array.dtype), slot)
+        values.release(step)
+        keys.weigh(total, d_scores.astype(self.d_query.dtype), slot)
         plgpu.wgmma_wait(0)
-        self.keys.release(step)
+        keys.release(step)
+
+
+def _load(panels: list[Ref]) -> list[jax.Array]:
+    return [plgpu.load(panel, layout=MATRIX) for panel in panels]

@@ -5,7 +5,7 @@ on what the one before has left in L2.
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jax_cluster._ops.attention import statistics
 from jax_cluster._ops.attention.roles import launch
 from jax_cluster._ops.attention.softmax import Softmax
 from jax_cluster._ops.attention.tiles import (
@@ -23,15 +24,26 @@ from jax_cluster._ops.attention.tiles import (
     STRIP,
     SUM_PANEL,
     Staging,
-    TileRing,
+    Tiles,
     Tokens,
     across,
-    entry,
     pad_to,
     round_up,
+    row_dots,
+    rows_left,
+    write,
 )
 from jax_cluster.primitives.scalar import unsigned_divmod
 from jax_cluster.primitives.smem import Ref
+
+
+class Prepared(NamedTuple):
+    """See `Inputs`. The zeros for dQ are `[B, N, 64 queries, panel]` panels."""
+
+    levels: Any
+    offsets: Any
+    terms: Any
+    zeros: Any
 
 
 def prepare(
@@ -42,55 +54,66 @@ def prepare(
     lengths: jax.Array | None,
     softmax: Softmax,
     zero_panels: int,
-) -> tuple[jax.Array, jax.Array, jax.Array | None]:
-    """The `levels` and `offsets` of `Inputs`, and zeros for dQ: `[B, N, 64 queries, zero_panels]` panels."""
+) -> Prepared:
     (B, _, N, value_dim), tile = output.shape, softmax.tiling.column_tile
     residual = pad_to(residual, 2, tile, -jnp.inf)
     d_residual = None if d_residual is None else pad_to(d_residual, 2, tile)
-    row_blocks = residual.shape[2] // ROWS
-    zeros = jax.ShapeDtypeStruct((B, N, row_blocks, zero_panels, *SUM_PANEL), jnp.float32)
-    per_query = jax.ShapeDtypeStruct(residual.shape, jnp.float32)
-    return launch(
-        functools.partial(_prepare, softmax.level_per_logit),
+    T, width = residual.shape[2], round_up(value_dim, PANEL)
+    per_query = jax.ShapeDtypeStruct((B, N, T), jnp.float32)
+    terms = jax.ShapeDtypeStruct((B, N, statistics.TERMS, T), jnp.bfloat16)
+    zeros = jax.ShapeDtypeStruct((B, N, T // ROWS, zero_panels, *SUM_PANEL), jnp.float32)
+    buffer = Tiles.scratch(1, ROWS, width, output.dtype)
+    (prepared,) = launch(
+        functools.partial(_prepare, softmax.level_per_logit, softmax.product_per_logit),
         name="backward_prepare",
         consumers=0,
-        blocks=B * N * row_blocks,
-        results=(per_query, per_query, zeros if zero_panels else None),
-        scratch=[TileRing.scratch(1, ROWS, round_up(value_dim, PANEL), output.dtype, consumers=1)] * 2,
+        blocks=B * N * T // ROWS,
+        results=[
+            Prepared(
+                per_query,
+                per_query,
+                terms if softmax.product_per_logit else None,
+                zeros if zero_panels else None,
+            )
+        ],
+        scratch=(plgpu.Barrier(num_arrivals=2 * width // PANEL), buffer, buffer),
     )([Tokens.of(x, None, ROWS, B) for x in (output, d_output)], (residual, d_residual, lengths))
+    return prepared
 
 
 def _prepare(
     level_per_logit: float,
+    product_per_logit: float | None,
     tokens: list[Tokens],
     arrays: Any,
-    levels: Ref,
-    offsets: Ref,
-    zeros: Ref,
+    results: Prepared,
     *scratch: Any,
 ) -> None:
-    (residuals, d_residuals, lengths), (B, N, T) = arrays, levels.shape
+    (residuals, d_residuals, lengths), (B, N, T) = arrays, results.levels.shape
     batch, row_block, head = _block_position(B, T // ROWS, N)
-    rows, rings = (batch, head, pl.ds(row_block * ROWS, ROWS)), [TileRing(ring) for ring in scratch]
-    for ring, source in zip(rings, tokens, strict=True):
-        ring.open()
-        ring.fill(0, source, batch, row_block * ROWS, head)
-    residual = plgpu.load(residuals.at[rows], layout=PER_ROW, optimized=False)
-    d_residual = (
-        0.0 if d_residuals is None else plgpu.load(d_residuals.at[rows], layout=PER_ROW, optimized=False)
+    rows, (arrived, *buffers) = pl.ds(row_block * ROWS, ROWS), scratch
+    tiles = [Tiles(buffer) for buffer in buffers]
+    for tile, source in zip(tiles, tokens, strict=True):
+        tile.copy(0, arrived, source, batch, row_block * ROWS, head)
+    residual, d_residual = (
+        0.0 if ref is None else plgpu.load(ref.at[batch, head, rows], layout=PER_ROW, optimized=False)
+        for ref in (residuals, d_residuals)
     )
-    if zeros is not None:
-        zeros[batch, head, row_block] = jnp.zeros(zeros.shape[3:], jnp.float32)
-    for ring in rings:
-        ring.wait(0)
-    factors = (
-        [plgpu.load(panel, layout=MATRIX).astype(jnp.float32) for panel in ring.panels(0)] for ring in rings
-    )
-    dots = functools.reduce(jnp.add, map(jnp.multiply, *factors)).sum(axis=1)
+    if results.zeros is not None:
+        results.zeros[batch, head, row_block] = jnp.zeros(results.zeros.shape[3:], jnp.float32)
+
+    plgpu.barrier_wait(arrived)
+    dots = row_dots(*([plgpu.load(panel, layout=MATRIX) for panel in tile.panels(0)] for tile in tiles))
     if lengths is not None:
-        dots = jnp.where(_rows_left(lengths, batch, B, row_block) > 0, dots, 0.0)
-    levels[rows] = jnp.where(residual == -jnp.inf, jnp.inf, residual * level_per_logit)
-    offsets[rows] = jnp.where(residual == -jnp.inf, 0.0, d_residual - dots)
+        dots = jnp.where(rows_left(lengths, batch, B, row_block * ROWS) > 0, dots, 0.0)
+    log_sums = jnp.where(residual == -jnp.inf, jnp.inf, residual)
+    offsets = jnp.where(residual == -jnp.inf, 0.0, d_residual - dots)
+    write(results.levels.at[batch, head, rows], log_sums * level_per_logit)
+    write(results.offsets.at[batch, head, rows], offsets)
+    if product_per_logit is not None:
+        terms = statistics.terms_of(log_sums * -product_per_logit) + statistics.terms_of(offsets)
+        for i, term in enumerate(terms):
+            write(results.terms.at[batch, head, i, rows], term)
 
 
 def finish(sums: jax.Array, query: jax.Array, lengths: jax.Array | None, softmax: Softmax) -> jax.Array:
@@ -113,7 +136,9 @@ def _finish(sums: Ref, lengths: Ref, softmax: Softmax, d_query: Ref, staging: An
     total = jnp.concatenate([plgpu.load(ref, layout=MATRIX, optimized=False) for ref in refs], axis=1)
     total *= softmax.scale(batch)
     if lengths is not None:
-        total = jnp.where(across(_rows_left(lengths, batch, B, row_block), total.shape[1]) > 0, total, 0.0)
+        total = jnp.where(
+            across(rows_left(lengths, batch, B, row_block * ROWS), total.shape[1]) > 0, total, 0.0
+        )
     Staging(staging, 0).store(total, d_query, batch, row_block * ROWS, head)
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
@@ -121,8 +146,3 @@ def _finish(sums: Ref, lengths: Ref, softmax: Softmax, d_query: Ref, staging: An
 def _block_position(batch: int, row_blocks: int, heads: int) -> tuple[jax.Array, jax.Array, jax.Array]:
     rest, head = unsigned_divmod(batch * row_blocks * heads - 1 - lax.axis_index("block"), heads)
     return *unsigned_divmod(rest, row_blocks), head
-
-
-def _rows_left(lengths: Ref, batch: jax.Array, batch_size: int, row_block: jax.Array) -> jax.Array:
-    row = plgpu.broadcasted_iota(jnp.int32, (ROWS,), 0, layout=PER_ROW) + row_block * ROWS
-    return lengths[entry(lengths, batch, batch_size)] - row

@@ -8,6 +8,7 @@ from jax.experimental import pallas as pl
 
 from jax_cluster._hardware import target_device
 from jax_cluster._ops.attention.operands import Operands, Options
+from jax_cluster._ops.attention.pairs import Pairs
 from jax_cluster._ops.attention.tiles import PANEL, ROWS, Staging, round_up
 from jax_cluster.primitives.cluster import resident_clusters
 
@@ -65,8 +66,8 @@ class Plan:
     stages: int
     query_stages: int
     key_splits: int
-    pairs: str | None  # Whether two blocks that multicast take adjacent "heads" or "rows".
-    has_bias: bool
+    pairs: Pairs
+    holds_queries: bool  # In registers.
 
     @property
     def consumers(self) -> int:
@@ -79,23 +80,13 @@ class Plan:
         return 2 * (queries + keys_and_values) + self.consumers * Staging.BYTES + _BARRIER_BYTES
 
     @property
-    def spare_registers(self) -> int:
-        """What the output, the scores and the previous step's weights leave of a consumer's registers."""
-        _, registers = REGISTERS[self.consumers] or (0, 255)
-        return registers - self.value_width // 2 - self.key_tile * 3 // 4
-
-    @property
-    def holds_queries(self) -> bool:
-        """Q as wgmma's register operand spares shared memory a third of its traffic."""
-        import os
-
-        if os.environ.get("X_QREGS") == "0":
-            return False
-        return self.spare_registers - self.key_width // 4 >= (80 if self.has_bias else 48)
+    def keys_under_product(self) -> int:
+        """How many keys' exponentials run before the wait for the output product. Later ones mix with the casts."""
+        return self.key_tile // 2 if self.consumers == 2 and self.value_width <= 128 else self.key_tile
 
     @property
     def name(self) -> str:
-        cluster = "multicast" if self.pairs else f"splits{self.key_splits}"
+        cluster = "multicast" if self.pairs.axis else f"splits{self.key_splits}"
         return f"{self.query_tile}x{self.key_tile}_stages{self.stages}_{cluster}"
 
 
@@ -113,16 +104,43 @@ def forward_plan(operands: Operands, options: Options) -> Plan:
     is_tight = max(key_width, value_width) > 128 or is_heavy or query_tile == 256
     key_tile = config.key_tile or (64 if is_tight or S <= 64 else 128)
     jobs, steps = B * N * pl.cdiv(T, query_tile), _longest_span(operands, options) // key_tile
+    is_long = steps >= 16
     key_splits = config.key_splits or (1 if config.multicast else _key_splits(jobs, steps))
-    pairs = ("heads" if N // K % 2 == 0 else "rows") if config.multicast else None
+    pairs = Pairs.for_group(N // K)
+    if config.multicast is None:
+        # It pays where the loads are heaviest, if the two blocks want the same tiles and jobs are long.
+        same_tiles = pairs is Pairs.HEADS or (
+            _sees_everything(operands, options) and -T % (2 * query_tile) < ROWS
+        )
+        multicast = (
+            same_tiles and key_splits == 1 and key_width == value_width == 128 == query_tile and is_long
+        )
+    else:
+        multicast = config.multicast
+
+    # Q as wgmma's register operand spares shared memory a third of its traffic, but delays a job's start.
+    spare = _spare_registers(query_tile, key_tile, value_width) - key_width // 4
+    holds_queries = is_long and spare >= (48 if operands.bias is None else 80)
 
     shape = functools.partial(Plan, key_width, value_width, query_tile, key_tile)
     plans = [
-        shape(stages, query_stages, key_splits, pairs, has_bias=operands.bias is not None)
+        shape(stages, query_stages, key_splits, pairs if multicast else Pairs.NONE, holds_queries)
         for query_stages in (2, 1)
         for stages in ([config.stages] if config.stages else [4, 3, 2])
     ]
     return next((plan for plan in plans if plan.shared_memory <= device.shared_memory_per_block), plans[-1])
+
+
+def _spare_registers(query_tile: int, key_tile: int, value_width: int) -> int:
+    """What the output, the scores and the previous step's weights leave of a consumer's registers."""
+    _, registers = REGISTERS[query_tile // ROWS] or (0, 255)
+    return registers - value_width // 2 - key_tile * 3 // 4
+
+
+def _sees_everything(operands: Operands, options: Options) -> bool:
+    T, S = operands.query.shape[1], operands.key.shape[1]
+    hides_by_row = (operands.mask, operands.query_segments, operands.query_lengths)
+    return options.band == (-T, S) and all(x is None for x in hides_by_row)
 
 
 def _query_tile(queries: int, heads: int, may_take_more: bool) -> int:
@@ -160,6 +178,6 @@ def obstacle(operands: Operands, options: Options) -> str | None:
     plan, limit = forward_plan(operands, options), target_device().shared_memory_per_block
     if plan.shared_memory > limit:
         return f"{options.config} needs {plan.shared_memory} bytes of shared memory, and a block has {limit}"
-    if plan.spare_registers < 24:
+    if _spare_registers(plan.query_tile, plan.key_tile, plan.value_width) < 24:
         return f"{options.config} needs more registers than a thread has; choose smaller tiles"
     return None

@@ -13,7 +13,6 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jax_cluster._hardware import target_device
 from jax_cluster._ops.attention import split
 from jax_cluster._ops.attention.config import Plan, forward_plan
 from jax_cluster._ops.attention.mask import Mask, Place, Tiling
@@ -25,6 +24,7 @@ from jax_cluster._ops.attention.tiles import (
     MATRIX,
     PANEL,
     ROWS,
+    STRIP,
     Staging,
     TileRing,
     Tokens,
@@ -32,14 +32,13 @@ from jax_cluster._ops.attention.tiles import (
     dot_rows,
     entry,
     round_up,
-    strip_sum,
+    split_columns,
+    write,
 )
 from jax_cluster.primitives import ptx
-from jax_cluster.primitives.cluster import resident_clusters
 from jax_cluster.primitives.smem import Ref
 from jax_cluster.primitives.turns import Turns
 
-_PAIR = "pair"
 _NO_SUM = 1  # The bits of a denormal number, which no sum of exponentials has.
 
 
@@ -80,12 +79,9 @@ class _Block(NamedTuple):
         return self.inputs.schedule.counts[lax.axis_index("block")]
 
     def whole_job(self, turn: Any) -> Job:
-        job, plan = self.inputs.schedule.job(lax.axis_index("block"), turn), self.plan
-        if plan.pairs == "heads":
-            return job._replace(head=2 * job.head + lax.axis_index(_PAIR))
-        if plan.pairs == "rows":
-            return job._replace(row=job.row + plan.query_tile * lax.axis_index(_PAIR))
-        return job
+        return self.plan.pairs.share_of(
+            self.inputs.schedule.job(lax.axis_index("block"), turn), self.plan.query_tile
+        )
 
     def job(self, turn: Any) -> Job:
         job = self.whole_job(turn)
@@ -96,13 +92,11 @@ def forward(operands: Operands, options: Options) -> tuple[jax.Array, jax.Array]
     """The output [B, T, N, Hv] and the log-sum-exp [B, N, T]."""
     (B, T, N, H), (_, S, K, value_dim) = operands.query.shape, operands.value.shape
     dtype, plan = operands.query.dtype, forward_plan(operands, options)
-    tiling = Tiling(B, N, T, S, plan.query_tile * (2 if plan.pairs == "rows" else 1), plan.key_tile)
-    mask, heads = Mask.of(operands, options, tiling), N // 2 if plan.pairs == "heads" else N
-    if plan.key_splits > 1:
+    tiling = Tiling(B, N, T, S, plan.pairs.job_rows(plan.query_tile), plan.key_tile)
+    mask, heads = Mask.of(operands, options, tiling), plan.pairs.job_heads(N)
+    cluster, clusters = plan.pairs.cluster, plan.pairs.resident
+    if plan.key_splits > 1:  # One job for each cluster, since the merge ends its pipeline.
         cluster, clusters = {split.AXIS: plan.key_splits}, B * N * len(tiling.first_rows)
-    else:
-        cluster = {_PAIR: 2} if plan.pairs else {}
-        clusters = resident_clusters(target_device(), cluster.get(_PAIR, 1))
     inputs = _Inputs(
         query=Tokens.of(operands.query, None, plan.query_tile, B),
         key=Tokens.of(operands.key, operands.key_lengths, plan.key_tile, B),
@@ -114,8 +108,8 @@ def forward(operands: Operands, options: Options) -> tuple[jax.Array, jax.Array]
             mask, heads=heads, blocks=clusters, bytes_per_head=2 * S * (H + value_dim) * K // heads
         ),
     )
-    ring = functools.partial(TileRing.scratch, dtype=dtype, consumers=plan.consumers)
-    shared_ring = functools.partial(ring, plan.stages, plan.key_tile, cluster_axis=plan.pairs and _PAIR)
+    ring = functools.partial(TileRing.ring_scratch, dtype=dtype, consumers=plan.consumers)
+    shared_ring = functools.partial(ring, plan.stages, plan.key_tile, cluster_axis=plan.pairs.axis)
     output, residual = launch(
         functools.partial(_kernel, plan),
         name=f"forward_{plan.name}",
@@ -139,14 +133,14 @@ def forward(operands: Operands, options: Options) -> tuple[jax.Array, jax.Array]
 
 def _kernel(plan: Plan, inputs: _Inputs, output: Ref, residual: Ref, *scratch: Any) -> None:
     queries, keys, values, staging, merge = scratch
-    rings = TileRing(queries), *(TileRing(ring, plan.pairs and _PAIR) for ring in (keys, values))
-    block = _Block(plan, inputs, output, residual, *rings, staging, merge)
+    keys, values = (TileRing(ring, plan.pairs.axis) for ring in (keys, values))
+    block = _Block(plan, inputs, output, residual, TileRing(queries), keys, values, staging, merge)
     jobs, heads = (block.job, block.job_count), inputs.mask.tiling.heads
     run_roles(
         plan.consumers,
         producers=[
-            lambda: block.keys.close(load_column_tiles(block.keys, inputs.key, *jobs, heads)),
-            lambda: block.values.close(load_column_tiles(block.values, inputs.value, *jobs, heads)),
+            lambda: load_column_tiles(block.keys, inputs.key, *jobs, heads),
+            lambda: load_column_tiles(block.values, inputs.value, *jobs, heads),
             lambda: load_row_tiles(block.queries, inputs.query, *jobs),
         ],
         consume=lambda warpgroup: pl.run_scoped(
@@ -270,30 +264,30 @@ class _Consumer:
     ) -> tuple[jax.Array, jax.Array]:
         """The tile's weights and their sums. Nothing is in flight afterwards."""
         weights = self.softmax.weights(scores, across(level, scores.shape[1]))
-        sums = strip_sum(weights)
         # ptxas would put the exponentials after the wait for the product, and lose the overlap. So the wait
         # for the next keys, which is a branch, stands between them and seems to need their sums.
+        strips, early = split_columns(weights, STRIP), self.block.plan.keys_under_product // STRIP
+        sums = functools.reduce(jnp.add, strips[:early])
         never = ptx.any_in_warp(lax.bitcast_convert_type(sums, jnp.int32) == _NO_SUM)
         self.block.keys.wait(step + 1 + never.astype(jnp.int32))
         if pending is not None:
             plgpu.wgmma_wait(0)
             self.block.values.release(step - 1)
-        return lax.optimization_barrier(
-            weights.astype(self.block.output.dtype)
-        ), sums  # Or loops carry float32.
+        # Without the barrier, the loops would carry float32.
+        return lax.optimization_barrier(weights.astype(self.block.output.dtype)), sum(strips[early:], sums)
 
     def finish(self, turn: jax.Array, carry: _Carry) -> None:
         block, sinks = self.block, self.block.inputs.sinks
         job = block.whole_job(turn)
         row = job.row + self.warpgroup * ROWS
 
-        def write(weighted: jax.Array, level: jax.Array, total: jax.Array) -> None:
+        def write_results(weighted: jax.Array, level: jax.Array, total: jax.Array) -> None:
             sink = None if sinks is None else sinks[entry(sinks, job.batch, block.output.shape[0]), job.head]
             factor, log_sum = self.softmax.normalise(level, total, sink)
             self.staging.store(
                 weighted * across(factor, weighted.shape[1]), block.output, job.batch, row, job.head
             )
-            block.residual[job.batch, job.head, pl.ds(row, ROWS)] = log_sum
+            write(block.residual.at[job.batch, job.head, pl.ds(row, ROWS)], log_sum)
 
         partial, writes = (self.weighted_values(), carry.level, carry.sums.sum(axis=1)), row >= 0
         if block.plan.key_splits > 1:
@@ -301,4 +295,4 @@ class _Consumer:
                 block.merge, self.staging, self.softmax, self.warpgroup, block.plan.key_splits
             )
             partial, writes = merger.merge(job, *partial), writes & merger.is_owner
-        pl.when(writes)(lambda: write(*partial))
+        pl.when(writes)(lambda: write_results(*partial))

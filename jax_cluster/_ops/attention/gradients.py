@@ -24,12 +24,13 @@ class Inputs(NamedTuple):
     d_output: Tokens
     levels: Any  # [B, N, T in whole tiles]: the log-sum-exp as a level; +inf where a query has no weights.
     offsets: Any  # Like `levels`.
+    terms: Any  # [B, N, 8, T]: both again, for `statistics.InProducts`; or None.
     mask: Mask
     softmax: Softmax
     schedule: Schedule
 
     def probabilities(
-        self, products: jax.Array, bias: Any, levels: jax.Array, place: Place, spans: Spans
+        self, products: jax.Array, bias: Any, levels: Any, place: Place, spans: Spans
     ) -> tuple[jax.Array, jax.Array]:
         """P, and P times the soft cap's derivative. The latter turns `dP + offset` into the products' gradient."""
         scores, tanh = self.softmax.scores(products, bias, place)

@@ -10,15 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jax_cluster._ops.attention import statistics
 from jax_cluster._ops.attention.gradients import Inputs
-from jax_cluster._ops.attention.mask import Place, Tiling
-from jax_cluster._ops.attention.roles import load_row_tiles
+from jax_cluster._ops.attention.mask import Place
 from jax_cluster._ops.attention.schedule import Job
-from jax_cluster._ops.attention.tiles import PER_COLUMN, TileRing, Tokens, down
+from jax_cluster._ops.attention.tiles import PANEL, TileRing, Tiles
 from jax_cluster.primitives.scalar import Index, unsigned_divmod
-from jax_cluster.primitives.smem import Ref
 
 
 class Sums(NamedTuple):
@@ -32,21 +30,28 @@ class KeyJobs:
     """A block's jobs, and the rings through which their operands arrive."""
 
     @staticmethod
-    def scratch(tiling: Tiling, key_width: int, value_width: int, dtype: Any, *, key_stages: int) -> Any:
-        ring = functools.partial(TileRing.scratch, dtype=dtype, consumers=2)
+    def scratch(inputs: Inputs, key_width: int, value_width: int, *, key_stages: int) -> Any:
+        tiling, dtype, kind = inputs.mask.tiling, inputs.key.array.dtype, statistics.kind_for(inputs)
+        ring = functools.partial(TileRing.ring_scratch, dtype=dtype, consumers=2)
         return (
             ring(key_stages, tiling.row_tile, key_width),
             ring(1, tiling.row_tile, value_width),
-            ring(2, tiling.column_tile, key_width, extra_copies=1),
-            ring(2, tiling.column_tile, value_width, extra_copies=1),
-            plgpu.SMEM((2, 2, tiling.column_tile), jnp.float32),
+            ring(
+                2,
+                tiling.column_tile,
+                key_width,
+                extra_copies=value_width // PANEL + kind.COPIES,
+            ),
+            Tiles.scratch(2, tiling.column_tile, value_width, dtype),
+            kind.scratch(tiling.column_tile),
         )
 
     def __init__(self, inputs: Inputs, scratch: Any) -> None:
-        *rings, statistics = scratch
+        *rings, d_outputs, per_query = scratch
         self.inputs = inputs
-        self.keys, self.values, self.queries, self.d_outputs = map(TileRing, rings)
-        self._levels, self._offsets = statistics.at[0], statistics.at[1]
+        self.keys, self.values, self.queries = map(TileRing, rings)
+        # These share the slots and barriers of the queries.
+        self.d_outputs, self.statistics = Tiles(d_outputs), statistics.kind_for(inputs)(inputs, per_query)
         self._group: int = inputs.query.array.shape[2] // inputs.key.array.shape[2]
 
     @property
@@ -65,43 +70,36 @@ class KeyJobs:
         tile = jnp.where(job.reverse != 0, job.spans.stop - 1 - tile, job.spans.start + tile)
         return Place(job.batch, job.head * self._group + head, job.row + row_in_tile, tile)
 
-    def tile_number(self, place: Place) -> jax.Array:
+    def tile_number(self, place: Place) -> Index:
         """Counts query tiles over the batch and the heads."""
         tiling = self.inputs.mask.tiling
         return (place.batch * tiling.heads + place.head) * tiling.column_tiles + place.column_tile
 
-    def open(self) -> None:
-        for ring in (self.keys, self.values, self.queries, self.d_outputs):
+    def open(self, warpgroup: jax.Array) -> None:
+        pl.when(warpgroup == 0)(self.statistics.open)
+        for ring in (self.keys, self.values, self.queries):
             ring.open()
 
-    def levels(self, slot: Index) -> jax.Array:
-        return down(plgpu.load(self._levels.at[slot], layout=PER_COLUMN))
+    def load_keys(self) -> None:
+        @pl.loop(0, self.count)
+        def _(turn: jax.Array) -> None:
+            job = self.job(turn)
+            if self.keys.stages == 1:  # Or the values would wait until the keys have their slot.
+                self.values.prefetch(self.inputs.value, job.batch, job.row, job.head)
+            self.keys.fill(turn, self.inputs.key, job.batch, job.row, job.head)
+            self.values.fill(turn, self.inputs.value, job.batch, job.row, job.head)
 
-    def offsets(self, slot: Index) -> jax.Array:
-        return down(plgpu.load(self._offsets.at[slot], layout=PER_COLUMN))
-
-    @property
-    def producers(self) -> list[Any]:
-        inputs = self.inputs
-        return [
-            functools.partial(self._stream, self.queries, inputs.query, inputs.levels, self._levels),
-            functools.partial(self._stream, self.d_outputs, inputs.d_output, inputs.offsets, self._offsets),
-            functools.partial(load_row_tiles, self.keys, inputs.key, self.job, self.count),
-            functools.partial(load_row_tiles, self.values, inputs.value, self.job, self.count),
-        ]
-
-    def _stream(self, ring: TileRing, tokens: Tokens, statistic: Ref, statistic_slots: Ref) -> None:
+    def load_queries(self) -> None:
         def load_job(turn: jax.Array, step: jax.Array) -> jax.Array:
             job = self.job(turn)
-
-            @pl.loop(0, self.steps(job))
-            def _(i: jax.Array) -> None:
-                place = self.place(job, i)
-                row = place.column_tile * ring.rows
-                arrived = ring.fill(step + i, tokens, job.batch, row, place.head)
-                source = statistic.at[job.batch, place.head, pl.ds(row, ring.rows)]
-                plgpu.copy_gmem_to_smem(source, statistic_slots.at[ring.slot(step + i)], arrived)
-
+            pl.loop(0, self.steps(job))(lambda i: self._load_step(step + i, self.place(job, i)))
             return step + self.steps(job)
 
         lax.fori_loop(0, self.count, load_job, jnp.int32(0))
+
+    def _load_step(self, step: jax.Array, place: Place) -> None:
+        inputs, row = self.inputs, place.column_tile * self.queries.rows
+        slot, arrived = self.queries.slot(step), self.queries.acquire(step)
+        self.queries.copy(slot, arrived, inputs.query, place.batch, row, place.head)
+        self.d_outputs.copy(slot, arrived, inputs.d_output, place.batch, row, place.head)
+        self.statistics.load(slot, arrived, place, pl.ds(row, self.queries.rows))

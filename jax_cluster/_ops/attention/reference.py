@@ -18,7 +18,7 @@ def attention(operands: Operands, options: Options) -> tuple[jax.Array, jax.Arra
     key, value = (jnp.broadcast_to(_zero_past(a, x.key_lengths), (B, *a.shape[1:])) for a in (x.key, x.value))
 
     logits = jnp.einsum("btkgh,bskh->bkgts", query, key, preferred_element_type=wide).reshape(B, N, T, S)
-    logits *= options.scale if x.scale is None else x.scale[:, None, None, None]
+    logits *= x.scale[:, None, None, None] if options.scale is None else options.scale
     if options.soft_cap is not None:
         logits = options.soft_cap * jnp.tanh(logits / options.soft_cap)
     if x.bias is not None:

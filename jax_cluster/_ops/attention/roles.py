@@ -40,7 +40,7 @@ def launch(
 
 
 def run_roles(
-    consumers: int, producers: Sequence[Callable[[], Any]], consume: Callable[[jax.Array], None]
+    consumers: int, producers: Sequence[Callable[[], None]], consume: Callable[[jax.Array], None]
 ) -> None:
     """Gives each producer a warp of the last warpgroup, and that warpgroup's spare registers to the others."""
     warpgroup, registers = lax.axis_index("warpgroup"), REGISTERS[consumers]
@@ -53,7 +53,7 @@ def run_roles(
         @plgpu.warp_map
         def _(warp: jax.Array) -> None:
             for index, produce in enumerate(producers):
-                pl.when(warp == index)(lambda produce=produce: (produce(), None)[1])
+                pl.when(warp == index)(produce)
 
     @pl.when(warpgroup < consumers)
     def _() -> None:
@@ -68,15 +68,13 @@ def load_row_tiles(ring: TileRing, tokens: Tokens, job_at: Callable[[Any], Job],
     @pl.loop(0, jobs)
     def _(turn: jax.Array) -> None:
         job = job_at(turn)
-        if ring.stages == 1:
-            ring.prefetch(tokens, job.batch, job.row, job.head)
         ring.fill(turn, tokens, job.batch, job.row, job.head)
 
 
 def load_column_tiles(
     ring: TileRing, tokens: Tokens, job_at: Callable[[Any], Job], jobs: jax.Array, heads: int
-) -> jax.Array:
-    """Produces the key or value tiles in each job's span, and returns how many there were."""
+) -> None:
+    """Produces the key or value tiles in each job's span."""
 
     def load_job(turn: jax.Array, step: jax.Array) -> jax.Array:
         job = job_at(turn)
@@ -88,4 +86,4 @@ def load_column_tiles(
 
         return step + job.steps
 
-    return lax.fori_loop(0, jobs, load_job, jnp.int32(0))
+    ring.close(lax.fori_loop(0, jobs, load_job, jnp.int32(0)))

@@ -61,7 +61,14 @@ class Softmax:
 
     @property
     def _defers_scale(self) -> bool:
-        return self.bias is None and self.static_scale is not None and 0 < self.static_scale < 1e30
+        return self.bias is None and self.static_scale is not None and 1e-10 < self.static_scale < 1e10
+
+    @property
+    def product_per_logit(self) -> float | None:
+        """None unless logits are the products times a positive constant."""
+        return (
+            1 / self.static_scale if self.static_scale and self._defers_scale and not self.soft_cap else None
+        )
 
     @property
     def _before(self) -> float:
@@ -104,7 +111,10 @@ class Softmax:
             scores = products if self._defers_scale else products * self.scale(place.batch)
         return (scores if bias is None else scores + bias.astype(jnp.float32)), tanh
 
-    def weights(self, scores: jax.Array, levels: jax.Array) -> jax.Array:
+    def weights(self, scores: jax.Array, levels: jax.Array | None) -> jax.Array:
+        """No levels: they have been subtracted from the products already."""
+        if levels is None:
+            return jnp.exp2(scores * self._before)
         return self.ratio(_times(scores, self._before), levels)
 
     def ratio(self, level: jax.Array, reference: jax.Array) -> jax.Array:
@@ -131,7 +141,7 @@ class Softmax:
         Positive floats are ordered like their bits, and an integer maximum takes three operands at once.
         """
         bits = split_columns(lax.bitcast_convert_type(scores, jnp.int32), STRIP)
-        bound = lax.bitcast_convert_type(functools.reduce(jnp.maximum, bits, 0), jnp.float32)
+        bound = lax.bitcast_convert_type(jnp.maximum(functools.reduce(jnp.maximum, bits), 0), jnp.float32)
         return ptx.any_in_warp(_times(bound, self._before) > across(level + _HEADROOM / self._after, STRIP))
 
     def normalise(self, level: jax.Array, total: jax.Array, sink: Any) -> tuple[jax.Array, jax.Array]:

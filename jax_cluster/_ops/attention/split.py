@@ -1,5 +1,6 @@
 """Cluster attention: the blocks of a cluster divide a job's keys, and merge through distributed shared memory."""
 
+import functools
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_cluster._ops.attention.schedule import Job
 from jax_cluster._ops.attention.softmax import Softmax
-from jax_cluster._ops.attention.tiles import PANEL, PER_ROW, ROWS, Staging, across, split_columns
+from jax_cluster._ops.attention.tiles import PANEL, PER_ROW, ROWS, Staging, across, split_columns, write
 from jax_cluster.primitives.cluster import cluster_sync
 from jax_cluster.primitives.scalar import unsigned_divmod
 
@@ -19,7 +20,7 @@ AXIS = "split"
 
 def scratch(consumers: int) -> Any:
     met = plgpu.ClusterBarrier(collective_axes=(AXIS,), num_barriers=consumers)
-    return plgpu.SMEM((consumers, 2, ROWS), jnp.float32), met
+    return plgpu.SMEM((consumers, 3, ROWS), jnp.float32), met
 
 
 def _bounds(job: Job, splits: int) -> tuple[jax.Array, jax.Array]:
@@ -53,14 +54,17 @@ class Merger:
         """The whole job's weighted values, level and sum of weights. Only the owner's are meaningful."""
         start, stop = _bounds(job, self._splits)
         counts = jnp.where(start < stop, 1.0, 0.0)
-        self._statistics[self._warpgroup, 0] = level
-        self._statistics[self._warpgroup, 1] = total * counts
+        write(self._statistics.at[self._warpgroup, 0], level)
+        write(self._statistics.at[self._warpgroup, 1], total * counts)
         cluster_sync(self._met)
         parts = [(level, total * counts), *map(self._statistics_of, self._peers)]
         top = level
         for other, _ in parts[1:]:
             top = jnp.maximum(top, other)
-        total = sum(part_total * self._softmax.ratio(part_level, top) for part_level, part_total in parts)
+        total = functools.reduce(
+            jnp.add, (part * self._softmax.ratio(its_level, top) for its_level, part in parts)
+        )
+        write(self._statistics.at[self._warpgroup, 2], total)  # See `_sum`.
         weighted *= across(self._softmax.ratio(level, top) * counts, weighted.shape[1])
         return (
             jnp.concatenate([self._sum(panel) for panel in split_columns(weighted, PANEL)], axis=1),
@@ -68,7 +72,7 @@ class Merger:
             total,
         )
 
-    def _statistics_of(self, peer: dict[str, Any]) -> tuple[jax.Array, jax.Array]:
+    def _statistics_of(self, peer: dict[Any, Any]) -> tuple[jax.Array, jax.Array]:
         statistics = plgpu.cluster_ref(self._statistics, peer)
         level, total = (
             plgpu.load(statistics.at[self._warpgroup, i], layout=PER_ROW, optimized=False) for i in (0, 1)
@@ -77,7 +81,11 @@ class Merger:
 
     def _sum(self, panel: jax.Array) -> jax.Array:
         def pull(panel: jax.Array) -> jax.Array:
-            return sum(map(self._staging.read_strips, self._peers), panel)
+            total = sum(map(self._staging.read_strips, self._peers), panel)
+            self._staging.write_strips(
+                total
+            )  # Or the loads could sink past the last sync, and outlive the peer.
+            return total
 
         pl.when(~self.is_owner)(lambda: self._staging.write_strips(panel))
         cluster_sync(self._met)

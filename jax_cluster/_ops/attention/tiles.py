@@ -5,7 +5,9 @@ edges, so no length or head dimension needs a padded copy.
 """
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -58,6 +60,14 @@ def down(per_column: jax.Array) -> jax.Array:
     return plgpu.layout_cast(lax.broadcast_in_dim(per_column, (ROWS, len(per_column)), [1]), MATRIX)
 
 
+def write(ref: Ref, value: jax.Array) -> None:
+    """`ref[...] = value`, for a layout that Mosaic has no tuned store for. From jax 0.12 it must be told so."""
+    if store := getattr(plgpu, "store", None):
+        store(ref, value, optimized=False)
+    else:
+        ref[...] = value
+
+
 def split_columns(x: jax.Array, width: int) -> list[jax.Array]:
     return [x[:, start : start + width] for start in range(0, x.shape[1], width)]
 
@@ -66,6 +76,18 @@ def strip_sum(x: jax.Array) -> jax.Array:
     """The part of a row sum that needs no traffic between threads."""
     first, *others = split_columns(x, STRIP)
     return sum(others, first)
+
+
+def row_dots(panels: Sequence[jax.Array], others: Sequence[jax.Array]) -> jax.Array:
+    """In float32."""
+    products = (a.astype(jnp.float32) * b.astype(jnp.float32) for a, b in zip(panels, others, strict=True))
+    return functools.reduce(jnp.add, products).sum(axis=1)
+
+
+def rows_left(lengths: Ref, batch: Index, batch_size: int, first_row: Index) -> jax.Array:
+    """For each of 64 rows: positive if it comes before its sequence's length."""
+    row = plgpu.broadcasted_iota(jnp.int32, (ROWS,), 0, layout=PER_ROW) + first_row
+    return lengths[entry(lengths, batch, batch_size)] - row
 
 
 @jax.tree_util.register_dataclass
@@ -94,76 +116,51 @@ class Tokens:
         return cls(array, lengths, jnp.where((rows < lengths[:, None])[:, :, None, None], tiles, 0), batch)
 
 
-class TileRing(Ring):
-    """A ring of tiles, each stored as `[block of rows, panel, row, column]`."""
+class Tiles:
+    """Slots for tiles in shared memory, each stored as `[block of rows, panel, row, column]`."""
 
     @staticmethod
-    def scratch(
-        stages: int,
-        rows: int,
-        width: int,
-        dtype: Any,
-        *,
-        consumers: int,
-        block_rows: int | None = None,
-        extra_copies: int = 0,
-        cluster_axis: str | None = None,
-    ) -> Any:
+    def scratch(stages: int, rows: int, width: int, dtype: Any, block_rows: int | None = None) -> Any:
         """Only tiles with one panel, or with blocks of 64 rows, can be the right operand of `weigh`."""
         block_rows = block_rows or rows
         shape = (stages, rows // block_rows, width // PANEL, block_rows, PANEL)
-        views = plgpu.RefUnion(
+        whole_tiling = plgpu.TilingTransform((ROWS, PANEL))
+        return plgpu.RefUnion(
             plgpu.SMEM(shape, dtype, transforms=(_SWIZZLE,)),
             tiled_smem(shape, dtype),
-            plgpu.SMEM(
-                (stages, rows, width), dtype, transforms=(plgpu.TilingTransform((ROWS, PANEL)), _SWIZZLE)
-            ),
+            plgpu.SMEM((stages, rows, width), dtype, transforms=(whole_tiling, _SWIZZLE)),
         )
-        copies = shape[1] * shape[2] + extra_copies
-        return views, Ring.barriers(stages, consumers=consumers, copies=copies, cluster_axis=cluster_axis)
 
     def __init__(self, scratch: Any, cluster_axis: str | None = None) -> None:
-        (self._for_tma, self._for_wgmma, self._whole), barriers = scratch
-        super().__init__(barriers, cluster_axis)
+        self._for_tma, self._for_wgmma, self._whole = scratch
+        self._cluster_axis = cluster_axis
         _, self._blocks, self._panels, self._block_rows, _ = self._for_tma.shape
         self.rows: int = self._blocks * self._block_rows
+        self.width: int = self._panels * PANEL
 
-    def fill(self, item: Index, tokens: Tokens, batch: Index, row: Index, head: Index) -> Ref:
-        """Acquires the item's slot and starts loading the tile at `row`. Returns the slot's barrier."""
-        arrived, slot = self.acquire(item), self.slot(item)
+    def _parts(self, source: Ref, example: Index, row: Index, head: Index) -> Iterator[tuple[int, int, Ref]]:
+        for block, panel in itertools.product(range(self._blocks), range(self._panels)):
+            rows = pl.ds(jnp.int32(row) + block * self._block_rows, self._block_rows)
+            yield block, panel, source.at[example, rows, head, _panel_columns(panel)]
 
-        def copy(source: Ref, first_row: Index) -> None:
-            example = entry(source, batch, tokens.batch)
-            for block in range(self._blocks):
-                rows = pl.ds(jnp.int32(first_row) + block * self._block_rows, self._block_rows)
-                for panel in range(self._panels):
-                    part = source.at[example, rows, head, _panel_columns(panel)]
-                    destination = self._for_tma.at[slot, block, panel]
-                    plgpu.copy_gmem_to_smem(part, destination, arrived, collective_axes=self._cluster_axis)
+    def copy(self, slot: Index, arrived: Ref, tokens: Tokens, batch: Index, row: Index, head: Index) -> None:
+        """Starts loading the tile at `row`. Each panel of each block arrives once on the barrier."""
+
+        def copy_from(source: Ref, row: Index) -> None:
+            for block, panel, part in self._parts(source, entry(source, batch, tokens.batch), row, head):
+                destination = self._for_tma.at[slot, block, panel]
+                plgpu.copy_gmem_to_smem(part, destination, arrived, collective_axes=self._cluster_axis)
 
         if tokens.lengths is None:
-            copy(tokens.array, row)
+            copy_from(tokens.array, row)
         else:
             is_whole = row + self.rows <= tokens.lengths[entry(tokens.lengths, batch, tokens.batch)]
-            lax.cond(is_whole, lambda: copy(tokens.array, row), lambda: copy(tokens.last_tiles, 0))
-        return arrived
+            lax.cond(is_whole, lambda: copy_from(tokens.array, row), lambda: copy_from(tokens.last_tiles, 0))
 
     def prefetch(self, tokens: Tokens, batch: Index, row: Index, head: Index) -> None:
-        """Pulls a tile into L2 while its slot is still in use."""
-        example = entry(tokens.array, batch, tokens.batch)
-        for block in range(self._blocks):
-            rows = pl.ds(row + block * self._block_rows, self._block_rows)
-            for panel in range(self._panels):
-                plgpu.async_prefetch(tokens.array.at[example, rows, head, _panel_columns(panel)])
-
-    def close(self, items: Index) -> None:
-        """Completes one more item, without data, for consumers that look ahead. Then drains the ring."""
-        arrived = self.acquire(items)
-        for _ in range(self._blocks * self._panels):
-            plgpu.barrier_arrive(arrived)
-        if self._cluster_axis is not None:  # A block must outlive its peer's arrivals on its barriers.
-            for ahead in range(1, self.stages):
-                self.acquire(items + ahead)
+        """Pulls a tile into L2."""
+        for _, _, part in self._parts(tokens.array, entry(tokens.array, batch, tokens.batch), row, head):
+            plgpu.async_prefetch(part)
 
     def panels(self, slot: Index, block: Index = 0) -> list[Ref]:
         return [self.panel(slot, panel, block) for panel in range(self._panels)]
@@ -174,6 +171,45 @@ class TileRing(Ring):
     def weigh(self, accumulator: Ref, weights: jax.Array, slot: Index) -> None:
         """Starts `accumulator += weights @ tile`, as one wgmma group."""
         plgpu.wgmma(accumulator, weights, self._whole.at[slot])
+
+
+class TileRing(Tiles, Ring):
+    """Tiles with the barriers of a ring."""
+
+    @staticmethod
+    def ring_scratch(
+        stages: int,
+        rows: int,
+        width: int,
+        dtype: Any,
+        *,
+        consumers: int,
+        block_rows: int | None = None,
+        extra_copies: int = 0,
+        cluster_axis: str | None = None,
+    ) -> Any:
+        copies = rows // (block_rows or rows) * width // PANEL + extra_copies
+        barriers = Ring.barriers(stages, consumers=consumers, copies=copies, cluster_axis=cluster_axis)
+        return Tiles.scratch(stages, rows, width, dtype, block_rows), barriers
+
+    def __init__(self, scratch: Any, cluster_axis: str | None = None) -> None:
+        Tiles.__init__(self, scratch[0], cluster_axis)
+        Ring.__init__(self, scratch[1], cluster_axis)
+
+    def fill(self, item: Index, tokens: Tokens, batch: Index, row: Index, head: Index) -> None:
+        """Acquires the item's slot and starts loading the tile at `row`."""
+        if self.stages == 1:  # Nothing else would hide the latency.
+            self.prefetch(tokens, batch, row, head)
+        self.copy(self.slot(item), self.acquire(item), tokens, batch, row, head)
+
+    def close(self, items: Index) -> None:
+        """Completes one more item, without data, for consumers that look ahead. Then drains the ring."""
+        arrived = self.acquire(items)
+        for _ in range(self._blocks * self._panels):
+            plgpu.barrier_arrive(arrived)
+        if self._cluster_axis is not None:  # A block must outlive its peer's arrivals on its barriers.
+            for ahead in range(1, self.stages):
+                self.acquire(items + ahead)
 
 
 def _panel_columns(panel: Index) -> Any:
@@ -224,18 +260,19 @@ class Staging:
     def write_strips(self, panel: jax.Array) -> None:
         """Strips need no swizzle to be free of bank conflicts, and take one address register."""
         for i, strip in enumerate(split_columns(panel, STRIP)):
-            self._strips[self._warpgroup, i] = strip
+            write(self._strips.at[self._warpgroup, i], strip)
 
-    def read_strips(self, peer: dict[str, Index] | None = None) -> jax.Array:
+    def read_strips(self, peer: dict[Any, Index] | None = None) -> jax.Array:
         """What `write_strips` left in this block, or in a peer of its cluster."""
         strips = self._strips if peer is None else plgpu.cluster_ref(self._strips, peer)
         refs = [strips.at[self._warpgroup, i] for i in range(PANEL // STRIP)]
         return jnp.concatenate([plgpu.load(ref, layout=MATRIX, optimized=False) for ref in refs], axis=1)
 
-    def send_sum(self, panel: jax.Array, destination: Ref, *, add: bool, predicate: Any = None) -> None:
-        """Starts writing, or adding, a float32 panel to a `SUM_PANEL` in global memory."""
+    def add_to(self, destination: Ref, panel: jax.Array, predicate: jax.Array) -> None:
+        """Starts adding a float32 panel to a `SUM_PANEL` in global memory."""
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         self.write_strips(panel)
         plgpu.commit_smem()
-        source = self._sum_panel.at[self._warpgroup]
-        plgpu.copy_smem_to_gmem(source, destination, predicate, reduction_op="add" if add else None)
+        plgpu.copy_smem_to_gmem(
+            self._sum_panel.at[self._warpgroup], destination, predicate, reduction_op="add"
+        )
