@@ -57,12 +57,15 @@ CORE = [
     uniform(256, 1024),
     Shape((65536,) + (1024,) * 63),
 ]
-VARIED = {  # Each has 512 MiB of cache.
+VARIED = {  # Each has about 512 MiB of cache.
     "N/K/H 32/32/128": uniform(8, 4096, kv_heads=32),
     "N/K/H 64/8/64": uniform(64, 4096, heads=64, dim=64),
     "N/K/H 28/4/128": uniform(64, 4096, heads=28, kv_heads=4),
     "N/K/H 8/1/128": uniform(256, 4096, heads=8, kv_heads=1),
     "N/K/H 8/4/256": uniform(32, 4096, heads=8, kv_heads=4, dim=256),
+    "N/K/H 32/8/96": uniform(32, 5456, dim=96),
+    "N/K/H 9/3/64": uniform(64, 10912, heads=9, kv_heads=3, dim=64),
+    "pages of 8": uniform(32, 4096, page_size=8),
     "pages of 128": uniform(32, 4096, page_size=128),
     "contiguous": uniform(32, 4096, page_size=None),
     "HND": uniform(32, 4096, layout="HND"),
@@ -98,6 +101,15 @@ def arguments(shape: Shape) -> tuple[jax.Array, KVCache, jax.Array, jax.Array | 
 
 def compiled(function: Callable[..., Any], *args: Any) -> Contender:
     return jax.jit(function).lower(*args).compile(), args
+
+
+def peer(name: str, function: Callable[..., Any], *args: Any) -> dict[str, Contender]:
+    """Empty if this machine's libraries refuse it."""
+    try:
+        return {name: compiled(function, *args)}
+    except (RuntimeError, ValueError, NotImplementedError) as error:
+        print(f"skipping {name}: {str(error)[:200]}", flush=True)
+        return {}
 
 
 def ours(*args: Any, **options: Any) -> Contender:
@@ -136,12 +148,10 @@ def paged_peers(
             query, k, v, ones, lengths, table, table, scale=scale, mask_type=MaskType.PADDING
         )
 
-    peers = {}
+    peers: dict[str, Contender] = {}
     if table.size == len(cache.k):  # cuDNN refuses a table with unused entries.
         ones, nested = np.ones(len(query), np.int32), np.asarray(table)[:, None, :, None]
-        peers["cuDNN paged"] = compiled(
-            cudnn, *jax.device_put((query, cache.k, cache.v, ones, lengths, nested))
-        )
+        peers |= peer("cuDNN paged", cudnn, *jax.device_put((query, cache.k, cache.v, ones, lengths, nested)))
     try:
         from flash_attn3_jax import flash_mha_with_kvcache
     except ImportError:
@@ -152,8 +162,14 @@ def paged_peers(
 
     for splits in FA3_SPLITS:
         if splits * len(query) <= 2048:
-            peers[f"FA3/{splits}"] = compiled(
-                functools.partial(fa3, splits=splits), query, cache.k, cache.v, lengths, table
+            peers |= peer(
+                f"FA3/{splits}",
+                functools.partial(fa3, splits=splits),
+                query,
+                cache.k,
+                cache.v,
+                lengths,
+                table,
             )
     return peers
 
@@ -165,7 +181,7 @@ def core_row(shape: Shape) -> dict[str, Contender]:
     if len(set(shape.lengths)) == 1:
         k, v = (x.reshape(len(query), -1, shape.kv_heads, shape.dim) for x in (cache.k, cache.v))
         contiguous = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
-        row["cuDNN contiguous"] = compiled(contiguous, query, k, v)
+        row |= peer("cuDNN contiguous", contiguous, query, k, v)
     return row | {"read ceiling": read_ceiling(cache)}
 
 
@@ -243,8 +259,11 @@ def run(
     for label, shape in shapes.items():
         times: dict[str, float] = {}
         for name in rows[label]:
-            peer, time = name.partition("/")[0], measured[f"{label}|{name}"]  # FA3 counts at its best splits.
-            times[peer] = min(time, times.get(peer, time))
+            family, time = (
+                name.partition("/")[0],
+                measured[f"{label}|{name}"],
+            )  # FA3 counts at its best splits.
+            times[family] = min(time, times.get(family, time))
         results.record("decode", title, label, times, bytes=shape.bytes)
 
 

@@ -1,4 +1,4 @@
-// One warp's online softmax: 8 * kGroups rows of one key head, against 16 tokens at a time.
+// One warp's online softmax: 8 * kGroups rows of one key head, against spans of 16 tokens.
 //
 // Lane 4g + t holds the logits of tokens g and g + 8 for rows 2t and 2t + 1 of each group of 8 rows.
 #pragma once
@@ -17,11 +17,11 @@ class WarpAttention {
  public:
   static constexpr int kRows = 8 * kGroups, kRowFloats = kDim + kRowPadding;
   static constexpr int kHeadBytes = kDim * Format::kBytes;
+  static constexpr int kSpans = WarpSpans(kHeadBytes, kRows);
 
-  // [group][2 * (token / 8) + row % 2]
-  struct Logits {
-    float at[kGroups][4];
-  };
+  // Of one span.
+  using Logits = float[kGroups][4];  // [group][2 * (token / 8) + row % 2]
+  using Weights = uint2[kGroups];
 
   // Rows past the sequence's new tokens get a query of zeros.
   __device__ WarpAttention(const Params& p, const Sequence& sequence, int head, int first_row, float scale) {
@@ -51,8 +51,9 @@ class WarpAttention {
   }
 
   // `keys` is the lane's address for the first read of the slot; see Address.
-  __device__ Logits ScaledLogits(uint32_t keys, int panel_stride) const {
-    constexpr int kChains = 2 / kGroups;  // Two independent chains hide the products' latency.
+  __device__ void ScaledLogits(uint32_t keys, int panel_stride, Logits& logits) const {
+    constexpr int kChains =
+        kGroups * kSpans == 1 ? 2 : 1;  // Two independent chains hide the products' latency.
     float chains[kGroups][kChains][4] = {};
     uint4 read;
 #pragma unroll
@@ -62,44 +63,47 @@ class WarpAttention {
 #pragma unroll
       for (int n = 0; n < kGroups; ++n) Format::Mma(chains[n][j % kChains], operand, query_[n][j]);
     }
-    Logits logits;
 #pragma unroll
     for (int n = 0; n < kGroups; ++n) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float sum = kChains == 2 ? chains[n][0][i] + chains[n][kChains - 1][i] : chains[n][0][i];
-        logits.at[n][i] = sum * scale_[n][i % 2];
+        logits[n][i] = sum * scale_[n][i % 2];
       }
     }
-    return logits;
   }
 
   // Turns base-2 logits into weights, as the narrow operand of the second product.
-  __device__ void Weigh(const Logits& logits, uint2 (&weights)[kGroups]) {
+  __device__ void Weigh(const Logits (&logits)[kSpans], Weights (&weights)[kSpans]) {
+    float tops[kGroups][2];
     bool higher = false;
 #pragma unroll
-    for (int n = 0; n < kGroups; ++n) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) higher |= logits.at[n][i] > top_[n][i % 2];
+    for (int i = 0; i < 2 * kGroups; ++i) {
+      const int n = i / 2, r = i % 2;
+      tops[n][r] = top_[n][r];
+      for (const Logits& span : logits) tops[n][r] = fmaxf(tops[n][r], fmaxf(span[n][r], span[n][r + 2]));
+      higher |= tops[n][r] > top_[n][r];
     }
     // A new maximum soon becomes rare, and most tiles pay only for this vote.
-    if (__any_sync(kAllLanes, higher)) RaiseTops(logits);
+    if (__any_sync(kAllLanes, higher)) RaiseTops(tops);
 #pragma unroll
-    for (int n = 0; n < kGroups; ++n) {
+    for (int j = 0; j < kSpans * kGroups; ++j) {
+      const int span = j / kGroups, n = j % kGroups;
       float w[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        w[i] = Exp2(logits.at[n][i] - top_[n][i % 2]);
+        w[i] = Exp2(logits[span][n][i] - top_[n][i % 2]);
         sum_[n][i % 2] += w[i];
         w[i] *= Format::kWeightScale;
       }
-      weights[n] = {TransposeMatrix(Format::Pack(w[0], w[1])), TransposeMatrix(Format::Pack(w[2], w[3]))};
+      weights[span][n] = {TransposeMatrix(Format::Pack(w[0], w[1])),
+                          TransposeMatrix(Format::Pack(w[2], w[3]))};
     }
   }
 
   // A weight of zero does not cancel a NaN, so the values of tokens 2t and 2t + 1 are ANDed with the halves
   // of keep.x, and those of the tokens 8 later with the halves of keep.y.
-  __device__ void AddValues(uint32_t values, int panel_stride, const uint2 (&weights)[kGroups], uint2 keep) {
+  __device__ void AddValues(uint32_t values, int panel_stride, const Weights& weights, uint2 keep) {
     uint4 read;
 #pragma unroll
     for (int j = 0; j < kSteps; ++j) {
@@ -161,12 +165,12 @@ class WarpAttention {
     return __uint_as_float((exponent - 14) << 23);
   }
 
-  __device__ void RaiseTops(const Logits& logits) {
+  __device__ void RaiseTops(const float (&lane_tops)[kGroups][2]) {
 #pragma unroll
     for (int n = 0; n < kGroups; ++n) {
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
-        float top = fmaxf(top_[n][r], fmaxf(logits.at[n][r], logits.at[n][r + 2]));
+        float top = lane_tops[n][r];
         for (int d = 4; d < 32; d *= 2) top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, d));
         const float shrink = Exp2(top_[n][r] - top);
         top_[n][r] = top, sum_[n][r] *= shrink;

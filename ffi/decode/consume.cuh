@@ -12,14 +12,13 @@ namespace jax_cluster::decode {
 // A consumer warp's place in the block's grid. The warps that differ only in their tokens are a team.
 struct Consumer {
   int warp, team, member;
-  int head, first_row, first_token;  // Within the unit and the tile.
+  int head, first_row;  // Within the unit.
 
   __device__ Consumer(const Tiling& tiling, int index) : warp(index) {
-    team = warp * kWarpTokens >> tiling.tile_shift;
+    team = warp >> (__ffs(tiling.token_warps) - 1);
     member = warp & (tiling.token_warps - 1);
     head = team / tiling.row_warps;
     first_row = (team - head * tiling.row_warps) * tiling.warp_rows;
-    first_token = member * kWarpTokens;
   }
 
   __device__ void SyncTeam(const Tiling& tiling) const {
@@ -29,6 +28,15 @@ struct Consumer {
 
 // Hides where `x` came from, or the compiler would work it out again for every tile.
 __device__ inline uint32_t Kept(uint32_t x) { return __shfl_sync(kAllLanes, x, threadIdx.x % 32); }
+
+// The logits are already divided by the cap.
+template <int kSpans, int kGroups>
+__device__ void Cap(float (&logits)[kSpans][kGroups][4], float cap) {
+#pragma unroll
+  for (int i = 0; i < kSpans * kGroups; ++i) {
+    for (float& logit : logits[i / kGroups][i % kGroups]) logit = cap * tanhf(logit);
+  }
+}
 
 // Sets the logits that are not seen to -inf, and returns the mask for WarpAttention::AddValues.
 // Bits 0 and 1 of `valid_halves` say whether the first and last 8 tokens came from a page.
@@ -95,18 +103,51 @@ __device__ void FinishSegment(const Params& p, const Consumer& me, const Share& 
   }
 }
 
+// A warp's view of the ring: where its spans lie in a slot, and which copies bring them.
+template <class Attention>
+class Reader {
+ public:
+  static constexpr int kSpans = Attention::kSpans, kTokens = kSpans * kSpanTokens;
+
+  __device__ Reader(const Tiling& tiling, const Consumer& me)
+      : first_token(me.member * kTokens),
+        panel_stride(PanelBytes(kHeadBytes) << tiling.copy_shift),
+        copy_shift_(tiling.copy_shift) {
+    const int lane = threadIdx.x % 32;
+    in_slot_ = Kept(SlotOffset(tiling, kHeadBytes, me.head, first_token + lane % 16, lane / 16 * 16));
+    span_stride_ = SlotOffset(tiling, kHeadBytes, 0, kSpanTokens, 0);
+  }
+
+  __device__ uint32_t Address(const Ring& ring, int span) const {
+    return ring.Data() + in_slot_ + span * span_stride_;
+  }
+
+  // Bit i says whether the warp's i-th 8 tokens came from a page.
+  __device__ uint32_t ValidEights(const Ring& ring) const {
+    const uint32_t copies = ring.ValidCopies();
+    uint32_t eights = 0;
+#pragma unroll
+    for (int i = 0; i < 2 * kSpans; ++i)
+      eights |= (copies >> ((first_token + 8 * i) >> copy_shift_) & 1) << i;
+    return eights;
+  }
+
+  const int first_token, panel_stride;
+
+ private:
+  static constexpr int kHeadBytes = Attention::kHeadBytes;
+  int copy_shift_;
+  uint32_t in_slot_, span_stride_;
+};
+
 // `draft_rows` is this warp's own scratch; `results` is that of all warps.
 template <class Format, int kDim, int kGroups>
 __device__ void Consume(const Params& p, const Consumer& me, Share share, Ring ring, uint64_t* draft_rows,
                         float* results, const Exchange<kDim>& exchange) {
   using Attention = WarpAttention<Format, kDim, kGroups>;
+  constexpr int kSpans = Attention::kSpans;
   const Tiling& tiling = p.tiling;
-  const int lane = threadIdx.x % 32;
-  const uint32_t in_slot =
-      Kept(SlotOffset(tiling, Attention::kHeadBytes, me.head, me.first_token + lane % 16, lane / 16 * 16));
-  const int panel_stride = PanelBytes(Attention::kHeadBytes) << tiling.copy_shift;
-  const int first_copy = me.first_token >> tiling.copy_shift,
-            last_copy = (me.first_token + 8) >> tiling.copy_shift;
+  const Reader<Attention> reader(tiling, me);
   const bool is_tree = p.draft_mask.data;
 
   do {
@@ -120,35 +161,41 @@ __device__ void Consume(const Params& p, const Consumer& me, Share share, Ring r
                         scale * (p.soft_cap ? __fdividef(1.f, p.soft_cap) : kLog2E));
     if (is_tree) {
 #pragma unroll 1
-      for (int token = lane; token < sequence.new_tokens; token += 32)
+      for (int token = threadIdx.x % 32; token < sequence.new_tokens; token += 32) {
         draft_rows[token] = DraftRow(p, sequence, token);
+      }
       __syncwarp();
     }
     const int open_begin = sequence.OpenBegin(), open_end = sequence.OpenEnd(is_tree);
 
 #pragma unroll 1
     for (int tile = share.first; tile < share.last; ++tile) {
+      typename Attention::Logits logits[kSpans];
       ring.Wait();
-      const uint32_t valid = ring.ValidCopies();
-      auto logits = attention.ScaledLogits(ring.Data() + in_slot, panel_stride);
+      const uint32_t valid = reader.ValidEights(ring);
+#pragma unroll
+      for (int i = 0; i < kSpans; ++i)
+        attention.ScaledLogits(reader.Address(ring, i), reader.panel_stride, logits[i]);
       ring.Release();
 
-      if (p.soft_cap) {
+      if (p.soft_cap) Cap(logits, p.soft_cap * kLog2E);
+      uint2 keep[kSpans];
+      for (uint2& mask : keep) mask = {~0u, ~0u};
+      const int slot = ((sequence.first_tile + tile) << tiling.tile_shift) + reader.first_token;
+      if (valid != (1 << 2 * kSpans) - 1 || slot < open_begin || slot + reader.kTokens > open_end) {
 #pragma unroll
-        for (int i = 0; i < 4 * kGroups; ++i)
-          logits.at[i / 4][i % 4] = tanhf(logits.at[i / 4][i % 4]) * (p.soft_cap * kLog2E);
+        for (int i = 0; i < kSpans; ++i) {
+          keep[i] =
+              Hide(logits[i], p, sequence, draft_rows, first_row, slot + i * kSpanTokens, valid >> 2 * i);
+        }
       }
-      const int slot = ((sequence.first_tile + tile) << tiling.tile_shift) + me.first_token;
-      const uint32_t valid_halves = (valid >> first_copy & 1) | (valid >> last_copy & 1) << 1;
-      uint2 keep = {~0u, ~0u};
-      if (valid_halves != 3 || slot < open_begin || slot + kWarpTokens > open_end) {
-        keep = Hide(logits.at, p, sequence, draft_rows, first_row, slot, valid_halves);
-      }
-      uint2 weights[kGroups];
+      typename Attention::Weights weights[kSpans];
       attention.Weigh(logits, weights);
 
       ring.Wait();
-      attention.AddValues(ring.Data() + in_slot, panel_stride, weights, keep);
+#pragma unroll
+      for (int i = 0; i < kSpans; ++i)
+        attention.AddValues(reader.Address(ring, i), reader.panel_stride, weights[i], keep[i]);
       ring.Release();
     }
 

@@ -92,6 +92,7 @@ class Call {
     t.warp_rows = number("warp_rows"), t.slots = number("slots");
     t.blocks = number("blocks"), t.splits = number("splits");
     t.prefetch_tiles = number("prefetch_tiles");
+    t.fits_l2 = Attribute<bool>(attributes_, "fits_l2");
     t.clustered = Attribute<bool>(attributes_, "clustered");
     Check(CompleteTiling(p_.shape, t));
   }

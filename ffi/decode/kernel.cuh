@@ -82,7 +82,7 @@ __device__ void Attend(const Pools& pools, const Params& p) {
       Consume<Format, kDim, kGroups>(p, Consumer(tiling, warp), share, ring, control.draft_rows[warp],
                                      results, exchange);
     }
-    if (tiling.clustered) exchange.Receive(share);
+    if (tiling.clustered) exchange.Receive(control.placement.share);
   }
 }
 

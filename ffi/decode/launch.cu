@@ -86,7 +86,10 @@ std::string EncodePool(CUtensorMap* map, const void* pool, const Params& p) {
   const CUtensorMapSwizzle swizzle = panel == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                                      : panel == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                    : CU_TENSOR_MAP_SWIZZLE_32B;
-  return MakeTensorMap(map, {pool, CU_TENSOR_MAP_DATA_TYPE_UINT8, shape, strides}, Box{box, swizzle});
+  // Narrower panels would fetch each line from memory in several pieces, at three quarters of the speed.
+  const auto promotion = panel < 128 ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_NONE;
+  return MakeTensorMap(map, {pool, CU_TENSOR_MAP_DATA_TYPE_UINT8, shape, strides},
+                       Box{box, swizzle, promotion});
 }
 
 struct Grid {

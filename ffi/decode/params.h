@@ -7,7 +7,7 @@
 
 namespace jax_cluster::decode {
 
-inline constexpr int kWarpTokens = 16;  // Of each tile, a consumer warp takes this many: one product's rows.
+inline constexpr int kSpanTokens = 16;  // The wide side of one product.
 inline constexpr int kConsumerWarps = 8;
 inline constexpr int kAppendThreads = 256;
 inline constexpr int kMaxSlots = 16;
@@ -19,6 +19,12 @@ enum class Dtype : int { kBfloat16, kFloat16, kFloat8, kInt8, kFloat32 };
 
 JAX_CLUSTER_HOST_DEVICE constexpr int BytesOf(Dtype dtype) {
   return dtype == Dtype::kFloat32 ? 4 : dtype == Dtype::kFloat8 || dtype == Dtype::kInt8 ? 1 : 2;
+}
+
+// The spans that a consumer warp takes of each tile. Its waits and fences take about as long as reading one
+// span of wide heads, so it takes two where heads are narrow or where several warps may read the same span.
+JAX_CLUSTER_HOST_DEVICE constexpr int WarpSpans(int head_bytes, int warp_rows) {
+  return head_bytes < 128 || warp_rows > 8 ? 2 : 1;
 }
 
 // An array with a leading batch axis. The stride is 0 if all sequences share it, and `data` null if absent.
@@ -62,7 +68,7 @@ struct Shape {
 //
 // A block's consumer warps form a grid of `heads` by `row_warps` by `token_warps`. A unit is what a block
 // can attend for at once: one sequence, `heads` key heads and `row_warps * warp_rows` rows of each. A tile
-// is `16 * token_warps` of the unit's tokens.
+// is `token_warps * WarpSpans` spans of the unit's tokens.
 struct Tiling {
   int heads;
   Divisor row_warps;
@@ -72,6 +78,7 @@ struct Tiling {
   Divisor blocks;
   Divisor splits;      // Blocks for each unit; 0 shares out all tiles evenly among the blocks instead.
   bool clustered;      // The blocks of a unit are a cluster, and merge their results themselves.
+  bool fits_l2;        // The pools may still be there at the next call. If not, their lines leave first.
   int prefetch_tiles;  // For each block, at the start of the call.
 
   // Filled in by CompleteTiling.

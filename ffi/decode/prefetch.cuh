@@ -10,6 +10,8 @@ namespace jax_cluster::decode {
 // needs those tiles. L2 sees the appended tokens whether they are written earlier or later.
 __device__ inline void PrefetchFirstTiles(const Params& p, const Pools& pools, int block) {
   const Share share = StaticShare(p, block);
+  // A block's only few tiles are loaded as early as they would be prefetched.
+  if (p.tiling.block_units == 1 && share.last - share.first <= 2 * p.tiling.prefetch_tiles) return;
   const int layer = LayerOf(p, share.sequence.index);
   const int last = min(share.last, share.first + p.tiling.prefetch_tiles);
   const int copy = CopyOfTile(p.tiling, share.sequence, share.first) + threadIdx.x % 32;
@@ -17,7 +19,7 @@ __device__ inline void PrefetchFirstTiles(const Params& p, const Pools& pools, i
   const int page = PoolPage(p, layer, EntryOfCopy(p, share.sequence, copy));
   if (page == kNoPage) return;
   const int at[] = {0, TokenInPage(p, copy), 0, share.FirstHead(p.tiling), page};
-  for (const CUtensorMap& pool : pools.maps) TmaPrefetch(pool, at, EvictFirst());
+  for (const CUtensorMap& pool : pools.maps) TmaPrefetch(pool, at, CachePolicy(p.tiling));
 }
 
 // Lets the miss on the table overlap the one on the length, where a block knows its sequence at once.

@@ -14,6 +14,10 @@ struct Pools {
 
 inline constexpr int kNoPage = -1;  // As a coordinate it gives zeros without touching memory.
 
+__device__ inline uint64_t CachePolicy(const Tiling& tiling) {
+  return tiling.fits_l2 ? EvictNormal() : EvictFirst();
+}
+
 // Copy c of a sequence starts at slot c << copy_shift.
 __device__ inline int CopyOfTile(const Tiling& tiling, const Sequence& sequence, int tile) {
   return (sequence.first_tile + tile) << (tiling.tile_shift - tiling.copy_shift);
@@ -33,7 +37,7 @@ __device__ inline int TokenInPage(const Params& p, int copy) {
 __device__ inline void Produce(const Params& p, const CUtensorMap& pool, Share share, Ring ring) {
   const Tiling& tiling = p.tiling;
   const int lane = threadIdx.x % 32, copies_per_tile = 1 << (tiling.tile_shift - tiling.copy_shift);
-  const uint64_t policy = EvictFirst();
+  const uint64_t policy = CachePolicy(tiling);
   do {
     const int layer = LayerOf(p, share.sequence.index), end = CopyOfTile(tiling, share.sequence, share.last);
     int round = CopyOfTile(tiling, share.sequence, share.first);

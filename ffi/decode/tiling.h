@@ -53,10 +53,11 @@ inline const char* CompleteTiling(const Shape& s, Tiling& t) {
   t.unit_rows = Min(t.rows, t.row_warps * t.warp_rows);
   t.row_groups = (t.rows + t.unit_rows - 1) / t.unit_rows;
   t.units = s.kv_heads / t.heads * t.row_groups;
-  t.tile_shift = __builtin_ctz(kWarpTokens * t.token_warps);
+  const int head_bytes = s.head_dim * BytesOf(s.cache);
+  t.tile_shift = __builtin_ctz(kSpanTokens * WarpSpans(head_bytes, t.warp_rows) * t.token_warps);
   // A copy must not cross into the next page, but it may run off the end of a sequence's only one.
   t.copy_shift = s.table_width == 1 ? t.tile_shift : Min(t.tile_shift, __builtin_ctz(s.page_size));
-  const int token_bytes = t.heads * s.head_dim * BytesOf(s.cache);
+  const int token_bytes = t.heads * head_bytes;
   t.copy_bytes = token_bytes << t.copy_shift;
   t.slot_bytes = token_bytes << t.tile_shift;
 

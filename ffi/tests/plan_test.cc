@@ -162,6 +162,10 @@ void CheckSlotLayout(const Params& p) {
     }
   }
   CHECK(int(dense) == t.slot_bytes);
+  if (WarpSpans(head_bytes, t.warp_rows) == 1) return;
+  const int token = (1 << t.tile_shift) - 2 * kSpanTokens + Below(kSpanTokens), head = Below(t.heads);
+  CHECK(SlotOffset(t, head_bytes, head, token + kSpanTokens, 16) ==
+        SlotOffset(t, head_bytes, head, token, 16) + SlotOffset(t, head_bytes, 0, kSpanTokens, 0));
 }
 
 void CheckPoolIndices(Params p) {

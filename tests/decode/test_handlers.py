@@ -34,7 +34,7 @@ TILING = {
     "splits": 0,
     "prefetch_tiles": 2,
 }
-FLAGS = {"clustered": False, "heads_first": False, "soft_cap": np.float32(0)}
+FLAGS = {"clustered": False, "fits_l2": False, "heads_first": False, "soft_cap": np.float32(0)}
 
 
 def call(target="jax_cluster_decode_attention", operands=(), results=(), attributes=()):

@@ -29,7 +29,7 @@ inline CUresult Encode(CUtensorMap* map, const Tensor& tensor, const Box& box) {
   const std::vector<uint32_t> steps(tensor.shape.size(), 1);
   return encode(map, tensor.type, tensor.shape.size(), const_cast<void*>(tensor.base), tensor.shape.data(),
                 strides.data(), box.shape.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, box.swizzle,
-                CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                box.promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
 inline CUresult Encode(CUtensorMap* map, const Tensor& tensor, const Im2colBox& box) {

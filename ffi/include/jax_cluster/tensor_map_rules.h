@@ -21,6 +21,7 @@ struct Tensor {
 struct Box {
   std::vector<uint32_t> shape;
   CUtensorMapSwizzle swizzle = CU_TENSOR_MAP_SWIZZLE_NONE;
+  CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_NONE;  // How much a miss brings into L2.
 };
 
 // What one im2col load moves out of a tensor [C, W, [H, [D,]] N]: `channels` channels of `pixels` pixels.

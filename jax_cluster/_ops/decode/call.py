@@ -49,7 +49,8 @@ def cache_obstacle(query: jax.Array, pool: jax.Array, table: jax.Array | None, l
 def decode(operands: Operands, options: Options) -> Results:
     x = repeated(operands, keep_shared=True)
     problem = _problem_of(x, options)
-    tiling = choose_tiling(problem, _hardware.target_device(), options.num_splits)
+    device = _hardware.target_device()
+    tiling = choose_tiling(problem, device, options.num_splits)
     results = [
         jax.ShapeDtypeStruct(x.query.shape, options.out_dtype),
         jax.ShapeDtypeStruct(x.query.shape[:3], jnp.float32),
@@ -59,6 +60,8 @@ def decode(operands: Operands, options: Options) -> Results:
         name: value if isinstance(value, bool) else np.int32(value)
         for name, value in dataclasses.asdict(tiling).items()
     }
+    # L2 has two halves, and each may keep its own copy of a line.
+    attributes["fits_l2"] = 2 * x.k.size * x.k.dtype.itemsize <= device.l2_bytes // 2
     attributes["soft_cap"] = np.float32(options.soft_cap or 0)
     if x.key is None:
         return Results(*handler("jax_cluster_decode_attention", x, options.layout, results, **attributes)[:2])

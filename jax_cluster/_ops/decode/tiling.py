@@ -6,13 +6,13 @@ import math
 from jax_cluster._hardware import DeviceInfo
 
 _WARPS = 8
-_WARP_TOKENS = 16
+_SPAN_TOKENS = 16
 _ROW_PADDING = 4
 _MOST_SLOT_BYTES = 32 << 10
 _RING_BYTES = 80 << 10  # Enough in flight to saturate memory; deeper rings measure slower.
 _FEWEST_SLOTS, _MOST_SLOTS = 4, 16
 _SHORTEST_READ_BYTES = 256
-_MOST_MERGED_ROWS = 32
+_MOST_MERGED_ROWS = {8: 32, 16: 16}  # By the rows of a warp; tall warps are slower to finish a unit.
 _MOST_CLUSTERED_OUTPUTS = 4096  # Of a unit. Their owners need room to receive them.
 _MOST_TILES = 1 << 30
 _SATURATING_SHARE = 0.9  # This share of the SMs reads as fast as all of them.
@@ -31,6 +31,15 @@ class Problem:
     head_dim: int
     head_bytes: int
     capacity: int
+
+    @property
+    def warp_rows(self) -> int:
+        return 8 if self.rows <= 8 or self.head_dim > 128 else 16
+
+    @property
+    def warp_tokens(self) -> int:
+        """Of each tile. Fixed by the compiled kernel: see WarpSpans."""
+        return _SPAN_TOKENS * (2 if self.head_bytes < 128 or self.warp_rows > 8 else 1)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,7 +65,7 @@ class Tiling:
 
     def most_tiles(self, problem: Problem) -> int:
         """Of one unit."""
-        return math.ceil(problem.capacity / (_WARP_TOKENS * self.token_warps))
+        return math.ceil(problem.capacity / (problem.warp_tokens * self.token_warps))
 
     def scratch_shape(self, problem: Problem) -> tuple[int, int]:
         partials = 1 if self.splits == 1 or self.clustered else self.blocks * (1 if self.splits else 2)
@@ -69,9 +78,7 @@ def choose_tiling(problem: Problem, device: DeviceInfo, num_splits: int | None) 
         return small
     # More heads make for longer reads and fewer units to start and finish, but for more to merge.
     shapes = [x for x in shapes if x.heads * problem.head_bytes >= _SHORTEST_READ_BYTES] or shapes[-1:]
-    shapes = [
-        x for x in shapes if x.heads * problem.rows <= _MOST_MERGED_ROWS and problem.rows <= 8
-    ] or shapes[:1]
+    shapes = [x for x in shapes if x.heads * problem.rows <= _MOST_MERGED_ROWS[x.warp_rows]] or shapes[:1]
     if num_splits is not None:
         return _with_splits(shapes[0], problem, device, num_splits)
     tiling = next((x for x in shapes if x.units(problem) <= device.sm_count), shapes[-1])
@@ -88,10 +95,10 @@ def choose_tiling(problem: Problem, device: DeviceInfo, num_splits: int | None) 
 
 def _block_shapes(problem: Problem) -> list[Tiling]:
     """One for each number of heads that a block could take, fewest first."""
-    warp_rows = 8 if problem.rows <= 8 or problem.head_dim > 128 else 16
+    warp_rows = problem.warp_rows
     row_groups = math.ceil(problem.rows / (_WARPS * warp_rows))
     row_warps = math.ceil(problem.rows / (row_groups * warp_rows))
-    warp_bytes = _WARP_TOKENS * problem.head_bytes
+    warp_bytes = problem.warp_tokens * problem.head_bytes
     warps = min(_WARPS // row_warps, _MOST_SLOT_BYTES // warp_bytes)
 
     def shape(heads: int) -> Tiling:
@@ -112,13 +119,11 @@ def _for_small_cache(tilings: list[Tiling], problem: Problem, device: DeviceInfo
     units, tiles = tiling.units(problem), tiling.most_tiles(problem)
     most = max(n for n in range(1, device.max_cluster_size + 1) if n == 1 or _clusters_fit(units, n, device))
     tiles_per_block = math.ceil(tiles / most)
-    tile_bytes = 2 * tiling.heads * tiling.token_warps * _WARP_TOKENS * problem.head_bytes
+    tile_bytes = 2 * tiling.heads * tiling.token_warps * problem.warp_tokens * problem.head_bytes
     tiling = _with_splits(tiling, problem, device, math.ceil(tiles / tiles_per_block))
-    block_bytes = tiles_per_block * tile_bytes
-    if block_bytes <= _PLANNING_BYTES:  # The loads leave as early as a prefetch would.
-        return dataclasses.replace(tiling, prefetch_tiles=0)
     fills_chip = tiling.blocks >= _SATURATING_SHARE * device.sm_count
-    return tiling if fills_chip and block_bytes <= _MOST_UNBALANCED_BYTES else None
+    most_bytes = _MOST_UNBALANCED_BYTES if fills_chip else _PLANNING_BYTES
+    return tiling if tiles_per_block * tile_bytes <= most_bytes else None
 
 
 def _with_splits(tiling: Tiling, problem: Problem, device: DeviceInfo, splits: int) -> Tiling:
