@@ -20,7 +20,7 @@ import numpy as np
 import jax_cluster
 from benchmarks import results, timer
 from jax_cluster._ops.matmul import cost
-from jax_cluster._ops.matmul.plan import Problem
+from jax_cluster._ops.matmul.problem import Problem
 
 Shape = tuple[int, int, int]  # M, N, K
 matmul = functools.partial(jax_cluster.matmul, implementation="kernel")
@@ -28,7 +28,9 @@ gated_matmul = functools.partial(jax_cluster.gated_matmul, implementation="kerne
 
 LARGE = [(4096, 4096, 4096), (8192, 8192, 8192), (8192, 14336, 4096), (8192, 4096, 14336), (4096, 6144, 4096)]
 CORE = [(2048,) * 3, *LARGE, (1024, 1024, 16384), (128, 14336, 4096), (16, 4096, 14336), (4000, 5000, 3000)]
-SUSTAINED_FLOPS = 4e14  # Half a second of work, by when the power limit has pulled the clock down.
+# XLA picks between cuBLAS and its own kernels by timing them, and may pick badly while other processes use the GPU.
+CUBLAS = "cuBLAS"
+SUSTAINED_FLOPS = 2.5e14  # A third of a second of work. The timer's warm-up runs as much before.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Row:
     flops: int
     dtype: Any = jnp.bfloat16
     calls: int = 5
+    repeats: int = 1  # Of each call, with no pause between them.
 
 
 def named(shape: Shape) -> str:
@@ -56,6 +59,7 @@ def plain(shape: Shape, prefix: str = "", layout: str = "nn") -> Row:
         "ours": functools.partial(matmul, transpose_a=transpose_a, transpose_b=transpose_b),
         "XLA": lambda a, b: jnp.dot(a.T if transpose_a else a, b.T if transpose_b else b),
     }
+    contenders[CUBLAS] = contenders["XLA"]
     shapes = [(k, m) if transpose_a else (m, k), (n, k) if transpose_b else (k, n)]
     return Row(prefix + named(shape), shapes, contenders, flops(shape))
 
@@ -102,6 +106,7 @@ def swiglu(shape: Shape) -> Row:
     m, n, k = shape
     shapes = [(m, k), (k, n), (k, n)]
     contenders = {"ours": lambda *x: gated_matmul(*x[:3]), "XLA": lambda *x: xla_swiglu(*x[:3])}
+    contenders[CUBLAS] = contenders["XLA"]
     if importlib.util.find_spec("tokamax"):
         shapes.append((k, 2, n))
         contenders["tokamax"] = lambda *x: tokamax_swiglu(x[0], x[3])
@@ -119,6 +124,7 @@ def gated_mlp(tokens: int, width: int, hidden: int) -> Row:
         {
             "ours": functools.partial(step, gated_matmul, matmul),
             "XLA": functools.partial(step, xla_swiglu, jnp.dot),
+            CUBLAS: functools.partial(step, xla_swiglu, jnp.dot),
         },
         flops((tokens, hidden, width), 9),
         calls=2,
@@ -151,11 +157,11 @@ def clusters(shape: Shape, sustained: bool) -> Row:
         "ours without clusters": functools.partial(
             matmul, config=dataclasses.replace(paired, cluster_m=1, cluster_n=1)
         ),
-        "XLA": jnp.dot,
+        CUBLAS: jnp.dot,
     }
-    calls = round(SUSTAINED_FLOPS / flops(shape)) if sustained else 5
+    calls, repeats = (1, round(SUSTAINED_FLOPS / flops(shape))) if sustained else (5, 1)
     label = f"{named(shape)}, {'sustained' if sustained else 'in bursts'}"
-    return Row(label, [(m, k), (k, n)], contenders, flops(shape), calls=calls)
+    return Row(label, [(m, k), (k, n)], contenders, flops(shape), calls=calls, repeats=repeats)
 
 
 TABLES: dict[str, tuple[str, Callable[[int], list[Row]]]] = {
@@ -175,24 +181,56 @@ TABLES: dict[str, tuple[str, Callable[[int], list[Row]]]] = {
 }
 
 
+def repeated(function: Callable[..., Any], repeats: int) -> Callable[..., Any]:
+    def run(*operands: jax.Array) -> Any:
+        for _ in range(repeats - 1):
+            function(*operands)
+        return function(*operands)
+
+    return run
+
+
 def measure(tables: list[str], seed: int, rounds: int, share: slice) -> list[tuple[str, float]]:
-    """Compiles, then times, one process's share of the rows. Returns each row's table and speed relative to XLA."""
+    """Compiles, then times, a share of the rows. Returns each row's table and speed beside the best peer."""
     rows = [(TABLES[table][0], row) for table in tables for row in TABLES[table][1](seed)][share]
     operand = functools.cache(timer.normal)
     by_calls: dict[int, dict[str, Any]] = {}
     for _, row in rows:
         operands = [operand(index, shape, row.dtype) for index, shape in enumerate(row.shapes)]
         for name, function in row.contenders.items():
-            compiled = jax.jit(function).lower(*operands).compile()
-            by_calls.setdefault(row.calls, {})[f"{row.label}/{name}"] = (compiled, operands)
+            try:
+                compiled = (
+                    jax.jit(function)
+                    .lower(*operands)
+                    .compile({"xla_gpu_enable_triton_gemm": False} if name == CUBLAS else None)
+                )
+            except Exception as error:
+                if name != "tokamax":
+                    raise
+                print(f"{row.label}: skipping tokamax, which fails with {error!r:.200}", flush=True)
+                continue
+            by_calls.setdefault(row.calls, {})[f"{row.label}/{name}"] = (
+                repeated(compiled, row.repeats),
+                operands,
+            )
     times = {}
     for calls, contenders in by_calls.items():
-        times |= timer.microseconds(contenders, rounds=rounds if calls <= 5 else 1, calls=calls)
+        times |= timer.microseconds(contenders, rounds=rounds if calls > 1 else 1, calls=calls)
     ratios = []
     for title, row in rows:
-        measured = {name: times[f"{row.label}/{name}"] for name in row.contenders}
+        measured = {
+            name: times[f"{row.label}/{name}"] / row.repeats
+            for name in row.contenders
+            if f"{row.label}/{name}" in times
+        }
         results.record("matmul", title, row.label, measured, flops=row.flops)
-        ratios.append((title, measured["XLA"] / measured["ours"]))
+        ratios.append(
+            (
+                title,
+                min(time for name, time in measured.items() if not name.startswith("ours"))
+                / measured["ours"],
+            )
+        )
     return ratios
 
 
@@ -210,7 +248,7 @@ def main() -> None:
     for title in dict(ratios):
         table = [ratio for name, ratio in ratios if name == title]
         print(
-            f"{title}: {statistics.geometric_mean(table):.3f} × XLA (geometric mean), least {min(table):.3f}"
+            f"{title}: {statistics.geometric_mean(table):.3f} × the best peer (geometric mean), least {min(table):.3f}"
         )
 
 

@@ -8,6 +8,8 @@ CALLABLES = {
     "squared relu": lambda x: jax.nn.relu(x) ** 2,
     "soft cap": lambda x: 30 * jnp.tanh(x / 30),
     "reciprocal": lambda x: (1 + jnp.abs(x)) ** -2,
+    "whole power": lambda x: x**3.0,
+    "non-zero": lambda x: x.astype(bool),
     "step": lambda x: (x > 0.25) & ~(x >= 2),
     **{
         name: getattr(jax.nn, name)

@@ -53,6 +53,7 @@ CASES = [
     Case(576, 520, 200, "tt", config(64, 256, cluster_m=2)),
     Case(77, 520, 203, "tt", config(128, 64)),
     # Splits of K.
+    Case(1, 576, 1536),
     Case(16, 1000, 4104, config=config(16, 64, cluster_k=2)),
     Case(500, 1000, 4104, config=config(208, 128, cluster_k=3), extras="rows columns bias relu residual"),
     Case(500, 1000, 4096, "nt", config(128, 256, cluster_k=2, cluster_m=2), out=F32),

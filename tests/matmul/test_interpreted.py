@@ -73,7 +73,7 @@ CASES = [
     Case(300, 72, 72, config=config(296, 64)),
     Case(150, 264, 200, config=config(80, 128, stages=2, cluster_n=2)),
     Case(70, 136, 136, config=config(16, 64, stages=2, cluster_m=2, cluster_n=2)),
-    Case(64, 136, 2152, config=config(8, 192, cluster_m=2), dtypes=(F16, F16), out=F16),
+    Case(128, 136, 520, config=config(8, 192, cluster_m=2), dtypes=(F16, F16), out=F16),
     Case(45, 67, 77, "nt", config(48, 64), out=F32, extras="scalar bias relu"),
     Case(136, 72, 70, "tn", config(128, 64, cluster_n=2)),
     Case(192, 72, 72, "tt", config(128, 128)),

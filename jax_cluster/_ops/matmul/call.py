@@ -14,7 +14,8 @@ from jax_cluster._launch import Launch
 from jax_cluster._ops.matmul import cost, kernel, reference
 from jax_cluster._ops.matmul.config import MatmulConfig
 from jax_cluster._ops.matmul.operands import FLOAT32, Operands, Options, Results, dimensions
-from jax_cluster._ops.matmul.plan import Plan, Problem, padded_length
+from jax_cluster._ops.matmul.plan import Plan
+from jax_cluster._ops.matmul.problem import Problem, padded_length
 from jax_cluster._ops.matmul.tiles import ALONG_M, ALONG_N, PART, WARPGROUP, WORKER
 from jax_cluster._tuning.tunable import Tunable
 

@@ -2,9 +2,12 @@
 
 import dataclasses
 
+TALLEST_TILE = 384
+TILE_WIDTHS = (64, 128, 192, 256)
+
 _ALLOWED = {
-    "tile_m": (range(8, 385, 8), "a multiple of 8 up to 384"),
-    "tile_n": ((64, 128, 192, 256), "64, 128, 192 or 256"),
+    "tile_m": (range(8, TALLEST_TILE + 1, 8), f"a multiple of 8 up to {TALLEST_TILE}"),
+    "tile_n": (TILE_WIDTHS, "64, 128, 192 or 256"),
     "stages": (range(2, 33), "None or from 2 to 32"),
     "cluster_m": ((1, 2, 4), "1, 2 or 4"),
     "cluster_n": ((1, 2, 4), "1, 2 or 4"),

@@ -8,83 +8,89 @@ from collections.abc import Iterator
 from jax.experimental.pallas import cdiv
 
 from jax_cluster._hardware import DeviceInfo
-from jax_cluster._ops.matmul.config import MatmulConfig
-from jax_cluster._ops.matmul.plan import PANEL, Plan, Problem
-from jax_cluster.primitives.cluster import SMS_PER_GPC
+from jax_cluster._ops.matmul.config import TALLEST_TILE, TILE_WIDTHS, MatmulConfig
+from jax_cluster._ops.matmul.plan import PANEL, Plan
+from jax_cluster._ops.matmul.problem import LINE_BYTES, Problem
 from jax_cluster.primitives.ptx import WARPGROUP_THREADS
-from jax_cluster.primitives.smem import SWIZZLE_BYTES
 
 _SECTOR_BYTES = 32
-_FLOPS_THAT_THROTTLE = 2e10
+_SHARPNESS = 12  # Of the soft maximum.
+_MULTICASTS = ((1, 1), (1, 2), (2, 1), (2, 2), (4, 1), (1, 4))
+_SPLITS = (  # As (cluster_k, split_k).
+    *((parts, 1) for parts in (1, 2, 3, 4, 8)),
+    *((1, parts) for parts in (*range(2, 9), 10, 12, 16, 24, 32, 64, 128)),
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Rates:
-    """Fitted to timings of many configs on random shapes. Times are in cycles, unless named otherwise."""
+    """Mostly least-squares fits to several hundred timings of configs on random shapes, on an H200.
 
-    cycles_per_us: float = 1770
-    launch_us: float = 1.6
-    cluster_launch_us: float = 0.365
-    sharpness: float = 16  # Of the maximum over times that overlap.
+    Times are in cycles unless named otherwise. A row is 128 bytes of an operand.
+    """
 
-    wgmma_rows: float = 5.09  # A wgmma's fixed cost, as further rows.
-    lone_consumer: float = 0.034
-    promotion: float = 0.173
-    throttling: float = 0.0953  # Of the clock, when the whole chip works for long.
-    multicast: float = 0.00457
+    cycles_per_us: float = 1620
+    launch_us: float = 1.82
+    cluster_launch_us: float = 0.317
 
-    aligned_row: float = 1.04  # For TMA to fetch 128 bytes.
-    straddling_row: float = 2.08  # More, if they lie across two cache lines.
-    split_sector_row: float = 2.12  # And more again if they start within a 32-byte sector.
-    missing_row: float = 8.14
-    delivered_row: float = 0.224
-    distinct_row: float = 4.63  # Per SM, to bring from L2 a row that no SM nearby wants too.
-    distinct_straddling: float = 0.0773
-    distinct_split_sector: float = 0.811
-    chance_sharing: float = 0.555
-    latency: float = 2030
+    wgmma_rows: float = 2.3  # A wgmma's fixed cost, as further rows.
+    least_step: float = 212  # The latency of a step's wgmmas, however narrow.
+    promotion: float = 0.158  # The slowdown from adding up float8 sums, with two consumers.
+    # These two are from comparing otherwise equal configs: they are below the noise of the fit.
+    multicast: float = 0.004  # The slowdown from keeping in step with other blocks.
+    further_span: float = 0.02  # From a tile too tall for one wgmma.
+    power: float = 0.887  # Time for a cycle of the tensor cores' work, at the power limit.
+    row_energy: float = 0.427  # For loading a row, in cycles of their work.
+    column_energy: float = 0.12  # For reading a row of `b` once more from shared memory.
 
-    tile: float = 315
-    held_byte: float = 0.0172
-    exposed_byte: float = 0.0399
-    last_byte: float = 0.0644
-    first_byte: float = 0.0133
-    stored_byte: float = 0.06
-    memory_bytes_per_us: float = 3e6
-    written_byte: float = 0.9
-    ragged_written_byte: float = 0.3
+    delivered_row: float = 0.567  # For TMA to write a row.
+    fetched_row: float = 0.764  # And to ask for one.
+    straddling_row: float = 1.54  # More, if it lies across two cache lines.
+    split_sector_row: float = 2.26  # And more again, if it starts within a sector.
+    missing_row: float = 10  # To fill a row past the edge with zeros.
+    distinct_row: float = 3.29  # For L2 to serve each SM a row that no SM nearby asks for too.
+    distinct_split_sector: float = 1.09  # The share by which that grows for one that starts within a sector.
+    missed_sharing: float = 0.401  # The share of common requests that come too far apart to be served once.
+    chance_sharing: float = 1.6  # Between clusters that happen to be in one GPC.
+    latency: float = 1180  # Of a load from L2, until its slot is free again.
+    memory_latency: float = 674  # More, from memory.
 
-    exchange_us: float = 0.378
-    exchanged_byte: float = 0.0625
-    second_kernel_us: float = 1.72
-    partial_bytes_per_us: float = 7.46e6
+    tile: float = 885  # Between one tile's last step and the next one's first.
+    exposed_byte: float = 0.0679  # For a consumer to store a byte that cannot wait in registers.
+    first_byte: float = 0.0223  # Of the first step's operands.
+    last_byte: float = 0.0384  # Of the last tile's results.
+    stored_byte: float = 0.0547  # For L2 to take a byte from each SM.
+
+    memory_bytes_per_us: float = 4.28e6
+    written_byte: float = 1.25  # As bytes read.
+    reread: float = 0.37  # The further traffic if both operands are read more than once.
+    narrow_tile: float = 0.0576  # And if blocks that have drifted apart read single lines of `b`.
+
+    exchange_us: float = 0.136  # Within a cluster that splits K.
+    exchanged_byte: float = 0.0597
+    second_kernel_us: float = 1.6
+    partial_bytes_per_us: float = 5.12e6
 
 
 RATES = Rates()
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=256)
 def candidates(problem: Problem, device: DeviceInfo) -> tuple[MatmulConfig, ...]:
     """The configs that can run `problem` on `device` and are worth trying, the fastest by the model first."""
     plans = (Plan(problem, config, device) for config in _configs(problem, device))
-    return tuple(
-        plan.config for plan in sorted((plan for plan in plans if not plan.obstacle), key=microseconds)
-    )
+    ranked = sorted((plan for plan in plans if not plan.obstacle), key=microseconds)
+    return tuple(plan.config for plan in ranked)
 
 
 def _configs(problem: Problem, device: DeviceInfo) -> Iterator[MatmulConfig]:
-    steps = cdiv(problem.k * problem.itemsize, SWIZZLE_BYTES)
-    for tile_n, (cluster_m, cluster_n) in itertools.product(
-        (64, 128, 192, 256), ((1, 1), (1, 2), (2, 1), (2, 2), (4, 1), (1, 4))
-    ):
-        unit = PANEL if problem.transpose_a else 8
-        for tile_m in _tile_heights(problem, unit, cluster_m):
-            blocks = problem.batch * cdiv(problem.m, tile_m) * cdiv(problem.n, tile_n)
-            most = max(1, min(2 * device.sm_count // blocks, steps // 2))
-            splits = [(parts, 1) for parts in (1, 2, 3, 4, 8) if parts * cluster_m * cluster_n <= 8]
-            splits += [(1, parts) for parts in (*range(2, 9), 10, 12, 16, 24, 32, 64, 128)]
-            for cluster_k, split_k in splits:
-                if cluster_k * split_k <= most:
+    steps = cdiv(problem.k * problem.itemsize, LINE_BYTES)
+    for tile_n, (cluster_m, cluster_n) in itertools.product(TILE_WIDTHS, _MULTICASTS):
+        for tile_m in _tile_heights(problem, cluster_m):
+            tiles = problem.batch * cdiv(problem.m, tile_m) * cdiv(problem.n, tile_n)
+            most_parts = max(1, min(2 * device.sm_count // tiles, steps // 2))
+            for cluster_k, split_k in _SPLITS:
+                if cluster_k * split_k <= most_parts:
                     yield MatmulConfig(
                         tile_m=tile_m,
                         tile_n=tile_n,
@@ -95,45 +101,41 @@ def _configs(problem: Problem, device: DeviceInfo) -> Iterator[MatmulConfig]:
                     )
 
 
-def _tile_heights(problem: Problem, unit: int, cluster_m: int) -> list[int]:
+def _tile_heights(problem: Problem, cluster_m: int) -> list[int]:
     """For each number of tiles, the least height with which they cover all rows, or the rows of one class."""
+    unit = PANEL if problem.transpose_a else 8
     heights = set()
     for rows in (problem.m // classes for classes in problem.row_classes):
-        counts = {cdiv(rows, height * cluster_m) for height in range(max(unit, 16), 385, unit)}
+        counts = {cdiv(rows, height * cluster_m) for height in range(max(unit, 16), TALLEST_TILE + 1, unit)}
         heights |= {unit * cdiv(rows, count * cluster_m * unit) for count in counts}
     return sorted(heights)
 
 
 def microseconds(plan: Plan, rates: Rates = RATES) -> float:
+    """The modelled time, which is meant for ranking."""
     problem, config = plan.problem, plan.config
-    tile_bytes = plan.stored_rows * plan.tile_n * _result_bytes(problem)
-    held = min(tile_bytes, plan.holding_registers * 4 * WARPGROUP_THREADS * plan.consumers)
-    between_tiles = rates.tile + held * rates.held_byte + (tile_bytes - held) * rates.exposed_byte
-    waiting = rates.latency / (plan.stages - 1) if plan.items > plan.stages else 0
-    step = _overlapped(
-        rates, _tensor_cycles(plan, rates), _tma_cycles(plan, rates), _l2_cycles(plan, rates), waiting
-    )
-    main_loops = plan.waves * plan.items * step + (plan.waves - 1) * between_tiles
-    ends = plan.stage_bytes * rates.first_byte + tile_bytes * rates.last_byte
-
+    tile_bytes = plan.stored_rows * plan.tile_n * sum(dtype.itemsize for dtype in problem.result_dtypes)
+    exposed = max(0, tile_bytes / plan.consumers - plan.holding_registers * 4 * WARPGROUP_THREADS)
+    main_loops = plan.waves * plan.items * _step_cycles(plan, rates)
+    main_loops += (plan.waves - 1) * (rates.tile + exposed * rates.exposed_byte)
     stores = (plan.waves - 1) * tile_bytes * rates.stored_byte * _busy(plan)
-    time = _overlapped(
-        rates, _overlapped(rates, main_loops, stores) / rates.cycles_per_us, _memory_us(plan, rates)
-    )
-    time += ends / rates.cycles_per_us + rates.launch_us + rates.cluster_launch_us * (plan.cluster_size > 1)
-    if config.cluster_k > 1:
-        exchange = (
-            plan.tile_m * plan.tile_n * problem.branches * 4 * rates.exchanged_byte / rates.cycles_per_us
-        )
-        time += plan.waves * (rates.exchange_us + exchange) + (plan.waves - 1) * rates.launch_us
+
+    cycles = _overlapped(main_loops, stores, _memory_us(plan, rates) * rates.cycles_per_us)
+    cycles += plan.stage_bytes * rates.first_byte + tile_bytes * rates.last_byte
+    fixed_us = rates.launch_us + rates.cluster_launch_us * (plan.cluster_size > 1)
+    if config.cluster_k > 1:  # Every wave starts new blocks.
+        cycles += plan.waves * plan.tile_m * plan.tile_n * problem.branches * 4 * rates.exchanged_byte
+        fixed_us = plan.waves * (fixed_us + rates.exchange_us)
     if config.split_k > 1:
-        time += rates.second_kernel_us + _output_bytes(plan) / rates.partial_bytes_per_us
-    return time
+        fixed_us += (
+            rates.second_kernel_us + config.split_k * problem.output_bytes / rates.partial_bytes_per_us
+        )
+    return cycles / rates.cycles_per_us + fixed_us
 
 
-def _overlapped(rates: Rates, *times: float) -> float:
+def _overlapped(*times: float) -> float:
     """A soft maximum: what runs side by side still gets in each other's way."""
-    return sum(time**rates.sharpness for time in times) ** (1 / rates.sharpness)
+    return sum(time**_SHARPNESS for time in times) ** (1 / _SHARPNESS)
 
 
 def _busy(plan: Plan) -> float:
@@ -141,14 +143,27 @@ def _busy(plan: Plan) -> float:
     return min(1, plan.tiles * plan.cluster_size / plan.waves / plan.device.sm_count)
 
 
-def _tensor_cycles(plan: Plan, rates: Rates) -> float:
-    """Of one step. A wgmma over a slot takes two cycles for each row."""
-    problem = plan.problem
-    rows = plan.tile_m + rates.wgmma_rows * len(plan.row_spans)
-    cycles = 2 * rows * (plan.tile_n // PANEL) * problem.branches
-    cycles *= 1 + rates.lone_consumer * (plan.consumers == 1) + rates.promotion * problem.promotes
-    heat = _busy(plan) * problem.flops / (problem.flops + _FLOPS_THAT_THROTTLE)
-    return cycles * (1 + rates.throttling * heat + rates.multicast * (plan.pair > 1))
+def _step_cycles(plan: Plan, rates: Rates) -> float:
+    latency = rates.latency + rates.memory_latency * (2 * plan.problem.input_bytes > plan.device.l2_bytes)
+    waiting = latency / (plan.stages - 1) if plan.items * plan.waves > plan.stages else 0
+    loading = max(_tma_cycles(plan, rates), _l2_cycles(plan, rates))
+    return _overlapped(_multiply_cycles(plan, rates), loading, waiting)
+
+
+def _multiply_cycles(plan: Plan, rates: Rates) -> float:
+    """A wgmma over a slot takes two cycles a row. At the power limit only work counts, and idle SMs are free."""
+    columns, spans = plan.tile_n * plan.problem.branches, len(plan.row_spans)
+    per_row = 2 * columns // PANEL
+    unthrottled = per_row * (plan.tile_m + rates.wgmma_rows * spans)
+    if plan.problem.promotes:  # The more consumers, the likelier that one multiplies while another adds.
+        unthrottled *= 1 + rates.promotion * plan.panels * (2 / plan.consumers) ** 2
+    work = (
+        per_row * plan.tile_m
+        + rates.row_energy * (plan.tile_m + columns)
+        + rates.column_energy * columns * spans
+    )
+    stalls = rates.multicast * (plan.sharers > 1) + rates.further_span * (spans > 1)
+    return max(rates.least_step, unthrottled, work * _busy(plan) * rates.power) * (1 + stalls)
 
 
 def _alignments(plan: Plan) -> tuple[int, int]:
@@ -157,58 +172,51 @@ def _alignments(plan: Plan) -> tuple[int, int]:
     return plan.a_alignment, problem.alignment(problem.k if problem.transpose_b else problem.n)
 
 
-def _misaligned(alignment: int, straddling: float, split_sector: float) -> float:
-    """The mean extra cost of a row."""
-    return straddling * (1 - alignment / SWIZZLE_BYTES) + split_sector * max(0, 1 - alignment / _SECTOR_BYTES)
+def _share_off(boundary: int, alignment: int) -> float:
+    """Of rows with this alignment, the share that do not start on such a boundary."""
+    return max(0, 1 - alignment / boundary)
 
 
 def _tma_cycles(plan: Plan, rates: Rates) -> float:
-    """For one SM to issue its share of a step's loads. Rows past an edge are the slowest."""
+    """For one SM to issue its share of a step's loads."""
     problem, config = plan.problem, plan.config
-    cycles = (plan.tile_m + plan.tile_n * problem.branches) * rates.delivered_row
-    sides = (
-        (plan.tile_m, problem.m // plan.row_classes, config.cluster_n, 1),
-        (plan.tile_n, problem.n, config.cluster_m, problem.branches),
+
+    def fetching(rows: int, available: int, alignment: int) -> float:
+        per_row = rates.fetched_row + rates.straddling_row * _share_off(LINE_BYTES, alignment)
+        per_row += rates.split_sector_row * _share_off(_SECTOR_BYTES, alignment)
+        return min(rows, available) * per_row + max(0, rows - available) * rates.missing_row
+
+    of_a, of_b = _alignments(plan)
+    return (
+        (plan.tile_m + plan.tile_n * problem.branches) * rates.delivered_row
+        + fetching(plan.tile_m, problem.m // plan.row_classes, of_a) / config.cluster_n
+        + fetching(plan.tile_n, problem.n, of_b) * problem.branches / config.cluster_m
     )
-    for (rows, available, sharers, count), alignment in zip(sides, _alignments(plan), strict=True):
-        present = min(rows, available)
-        per_row = rates.aligned_row + _misaligned(alignment, rates.straddling_row, rates.split_sector_row)
-        cycles += count * (present * per_row + (rows - present) * rates.missing_row) / sharers
-    return cycles
 
 
 def _l2_cycles(plan: Plan, rates: Rates) -> float:
-    """For L2 to serve a step. Requests for the same line from one group of SMs are served once."""
-    config = plan.config
-    along_n, along_m = config.cluster_n, config.cluster_m
-    if plan.cluster_size == 1:
-        across = min(plan.band, SMS_PER_GPC)
-        along_n, along_m = across, min(SMS_PER_GPC / across, plan.tile_rows) if plan.row_classes == 1 else 1
-    else:
-        along_n, along_m = (
-            n * (1 + rates.chance_sharing * 8 / (1 + count))
-            for n, count in ((along_n, plan.tile_rows), (along_m, plan.tile_columns))
-        )
+    """For L2 to serve a step. Requests for the same line from one GPC are served once."""
+    config, heights = plan.config, (plan.tile_m, plan.tile_n * plan.problem.branches)
     of_a, of_b = (
-        1 + _misaligned(x, rates.distinct_straddling, rates.distinct_split_sector) for x in _alignments(plan)
+        rows * (1 + rates.distinct_split_sector * _share_off(_SECTOR_BYTES, alignment))
+        for rows, alignment in zip(heights, _alignments(plan), strict=True)
     )
-    rows = plan.tile_m * of_a / along_n + plan.tile_n * plan.problem.branches * of_b / along_m
+    if plan.cluster_size == 1:
+        rows = plan.distinct_rows(plan.band, of_a, of_b)
+        rows += rates.missed_sharing * (of_a / 2 + of_b - rows)
+    else:  # Clusters are dealt to the GPCs in turn, so they meet only if there are few rows or columns of tiles.
+        rows = of_a / config.cluster_n / (1 + rates.chance_sharing / (1 + plan.tile_rows))
+        rows += of_b / config.cluster_m / (1 + rates.chance_sharing / (1 + plan.tile_columns))
     return rows * rates.distinct_row * _busy(plan)
 
 
-def _result_bytes(problem: Problem) -> int:
-    return sum(dtype.itemsize for dtype in problem.result_dtypes)
-
-
-def _output_bytes(plan: Plan) -> int:
-    problem = plan.problem
-    return problem.batch * plan.config.split_k * problem.m * problem.n * _result_bytes(problem)
-
-
 def _memory_us(plan: Plan, rates: Rates) -> float:
-    """For the bytes that must move during the main loops. A small problem finds most of them in L2."""
+    """For the bytes that must move during the main loops. A small problem finds many of them in L2."""
     problem = plan.problem
-    rows = problem.batch * problem.terms * (problem.m + problem.n * problem.branches)
-    per_written = rates.written_byte + rates.ragged_written_byte * bool(problem.n % PANEL)
-    traffic = rows * problem.k * problem.itemsize + per_written * _output_bytes(plan) * (1 - 1 / plan.waves)
+    written = plan.config.split_k * problem.output_bytes * (1 - 1 / plan.waves)
+    traffic = problem.input_bytes + rates.written_byte * written
+    if min(plan.tile_rows, plan.tile_columns) > 1:
+        traffic *= 1 + rates.reread
+    if plan.tile_n == PANEL and plan.waves > 1 and not problem.transpose_b:
+        traffic *= 1 + rates.narrow_tile
     return traffic / rates.memory_bytes_per_us * min(1, 0.3 + 0.7 * traffic / plan.device.l2_bytes)

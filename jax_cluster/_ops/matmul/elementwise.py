@@ -53,7 +53,7 @@ _RULES: dict[str, Callable[..., jax.Array]] = {
     "not": lax.bitwise_not,
     "add_any": lax.add,
     "integer_pow": _integer_pow,
-    "convert_element_type": lambda x, new_dtype: x.astype(new_dtype),
+    "convert_element_type": lambda x, new_dtype: x != 0 if new_dtype == jnp.bool_ else x.astype(new_dtype),
     "clamp": lambda low, x, high: lax.min(lax.max(x, low), high),
     "select_n": lambda which, no, yes: jnp.where(which, yes, no),
     "erfc": lambda x: 1 - lax.erf(x),
@@ -156,19 +156,20 @@ def _flatten(program: Any, arguments: list[Value], steps: list[Step], arity: int
 
     for equation in jaxpr.eqns:
         name, inputs = equation.primitive.name, [read(var) for var in equation.invars]
+        parameters = (equation.params[_PARAMETER[name]],) if name in _PARAMETER else ()
+        if name == "pow" and isinstance(power := inputs[1], Constant) and float(power.value).is_integer():
+            name, inputs, parameters = "integer_pow", inputs[:1], (int(power.value),)
         if name in _CALLS:
             body = equation.params.get("call_jaxpr") or equation.params["jaxpr"]
             results = _flatten(body, inputs, steps, arity)
         elif name in _IDENTITIES or (name == "broadcast_in_dim" and isinstance(inputs[0], Constant)):
             results = inputs
-        elif name == "integer_pow" and equation.params["y"] == 0:
+        elif name == "integer_pow" and parameters == (0,):
             results = [Constant(1, equation.outvars[0].aval.dtype)]
         elif name not in _RULES or (name == "select_n" and len(inputs) != 3):
             raise NotFusable(f"uses {name}, which the kernel lacks")
         else:
-            step = Step(
-                name, tuple(inputs), (equation.params[_PARAMETER[name]],) if name in _PARAMETER else ()
-            )
+            step = Step(name, tuple(inputs), parameters)
             results = [_fold_or_append(step, equation.outvars[0].aval.dtype, steps, arity)]
         values.update(zip(equation.outvars, results, strict=True))
     return [read(var) for var in jaxpr.outvars]

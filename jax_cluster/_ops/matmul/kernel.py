@@ -18,7 +18,7 @@ from jax_cluster._ops.matmul.elementwise import Elementwise
 from jax_cluster._ops.matmul.epilogue import Chore, Epilogue, EpilogueScratch, Sums, epilogue_scratch
 from jax_cluster._ops.matmul.operands import Operands
 from jax_cluster._ops.matmul.plan import PANEL, PRODUCER_REGISTERS, Plan
-from jax_cluster._ops.matmul.tiles import ALONG_M, ALONG_N, PART, WARPGROUP, Schedule
+from jax_cluster._ops.matmul.tiles import ALONG_M, ALONG_N, PART, WARPGROUP, Schedule, Tile
 from jax_cluster.primitives.cluster import cluster_sync
 from jax_cluster.primitives.open_ring import OpenRing
 from jax_cluster.primitives.scalar import Index
@@ -38,7 +38,7 @@ class Scratch(NamedTuple):
     slots: Any  # The same bytes as `Slots` for TMA, as `Slots` for wgmma, and as the sums of a split tile.
     ring: Any
     epilogue: EpilogueScratch
-    parts_met: Any
+    split_barriers: Any  # For all the cluster's consumers, and for this block's.
 
 
 def scratch_types(plan: Plan, operands: Operands) -> Scratch:
@@ -54,10 +54,10 @@ def scratch_types(plan: Plan, operands: Operands) -> Scratch:
         Slots(tiled_smem(*a) if plan.a_is_tiled else untiled(*a), untiled(*b)),
         Slots(tiled_smem(*a), tiled_smem(*b)),
     ]
-    parts_met = None
+    split_barriers = None
     if plan.config.cluster_k > 1:
         views.append(plgpu.SMEM((*b_panels, plan.tile_m // _STRIP, PANEL, _STRIP), jnp.float32))
-        parts_met = (
+        split_barriers = (
             plgpu.ClusterBarrier(collective_axes=(PART,), num_arrivals=plan.consumers),
             plgpu.Barrier(num_arrivals=plan.consumers),
         )
@@ -65,7 +65,7 @@ def scratch_types(plan: Plan, operands: Operands) -> Scratch:
     sizes = {ALONG_M: plan.config.cluster_m, ALONG_N: plan.config.cluster_n}
     multicast = tuple(axis for axis, size in sizes.items() if size > 1)
     ring = OpenRing.barriers_across(multicast, plan.stages, consumers=plan.consumers, copies=copies)
-    return Scratch(plgpu.RefUnion(*views), ring, epilogue_scratch(plan, operands), parts_met)
+    return Scratch(plgpu.RefUnion(*views), ring, epilogue_scratch(plan, operands), split_barriers)
 
 
 def kernel(
@@ -99,46 +99,50 @@ def kernel(
 
 
 def produce(plan: Plan, schedule: Schedule, ring: OpenRing, operands: Operands, slots: Slots) -> None:
-    problem, config = plan.problem, plan.config
+    problem = plan.problem
     terms = [(operands.a, [operands.b, operands.b2][: problem.branches]), (operands.a2, [operands.b2])]
 
     @pl.loop(0, schedule.count)
     def _tile(t: jax.Array) -> None:
         tile = schedule[t]
-        # A class of rows starts as far before 0 as its rows are past a cache line. TMA reads zeros there.
-        first_k = (tile.split * config.cluster_k + schedule.part) * (plan.steps * plan.tile_k)
+        first_k = (tile.split * plan.config.cluster_k + schedule.part) * (plan.steps * plan.tile_k)
+        # A class of rows starts as far before 0 as its rows are misaligned. TMA reads zeros there.
         first_k -= tile.row_class * (problem.k % plan.tile_k) & (plan.a_alignment // problem.itemsize - 1)
 
-        def load(term: int, step: jax.Array) -> None:
-            item = (t * problem.terms + term) * plan.steps + step
-            if not plan.overlaps:  # Tiles that store the same element must sum it in the same order.
-                step = jnp.where(t & 1 == 1, plan.steps - 1 - step, step)  # Start on what L2 has just seen.
-            (a_ref, bs), k = terms[term], pl.ds(first_k + step * plan.tile_k, plan.tile_k)
-            copy = functools.partial(plgpu.copy_gmem_to_smem, barrier=ring.acquire(item))
-            copy_a = functools.partial(copy, collective_axes=ALONG_N if config.cluster_n > 1 else None)
-            copy_b = functools.partial(copy, collective_axes=ALONG_M if config.cluster_m > 1 else None)
-            slot = ring.slot(item)
-            for panel in range(plan.tile_n // PANEL):
-                columns = pl.ds(tile.column + panel * PANEL, PANEL)
-                window = (columns, k) if problem.transpose_b else (k, columns)
-                for branch, b in enumerate(bs):
-                    copy_b(b.at[*tile.entry(b), *window], slots.b.at[slot, panel, branch])
-            a = lambda *window: a_ref.at[*tile.entry(a_ref), *window]
-            if plan.a_is_tiled:
-                copy_a(a(k, pl.ds(tile.row, plan.tile_m)), slots.a.at[slot])
-                return
-            for span, (start, size) in enumerate(plan.row_spans):
-                rows = pl.ds(tile.row + start, size)
-                copy_a(
-                    a(k, rows) if problem.transpose_a else a(rows, tile.row_class, k),
-                    _span_of(plan, slots.a, slot, span),
-                )
+        for term, (a, bs) in enumerate(terms[: problem.terms]):
 
-        for term in range(problem.terms):
-            pl.loop(0, plan.steps)(functools.partial(load, term))
+            @pl.loop(0, plan.steps)
+            def _step(step: jax.Array) -> None:
+                item = t * plan.items + term * plan.steps + step
+                # Every other tile walks K backwards, starting on what L2 has just seen. But tiles that store
+                # the same element must sum it in the same order.
+                if not plan.overlaps:
+                    step = jnp.where(t & 1 == 1, plan.steps - 1 - step, step)
+                k, arrived = pl.ds(first_k + step * plan.tile_k, plan.tile_k), ring.acquire(item)
+                _load_b(plan, tile, k, bs, slots.b, ring.slot(item), arrived)
+                _load_a(plan, tile, k, a, slots.a, ring.slot(item), arrived)
 
-    if plan.pair > 1:
+    if plan.sharers > 1:
         ring.drain_after(schedule.count * plan.items)
+
+
+def _load_b(plan: Plan, tile: Tile, k: Any, bs: Sequence[Ref], slots: Ref, slot: Index, arrived: Ref) -> None:
+    shared = ALONG_M if plan.config.cluster_m > 1 else None
+    for panel in range(plan.tile_n // PANEL):
+        columns = pl.ds(tile.column + panel * PANEL, PANEL)
+        window = (columns, k) if plan.problem.transpose_b else (k, columns)
+        for branch, b in enumerate(bs):
+            source = b.at[*tile.entry(b), *window]
+            plgpu.copy_gmem_to_smem(source, slots.at[slot, panel, branch], arrived, collective_axes=shared)
+
+
+def _load_a(plan: Plan, tile: Tile, k: Any, a: Ref, slots: Ref, slot: Index, arrived: Ref) -> None:
+    shared = ALONG_N if plan.config.cluster_n > 1 else None
+    for span, (start, size) in enumerate([(0, plan.tile_m)] if plan.a_is_tiled else plan.row_spans):
+        rows = pl.ds(tile.row + start, size)
+        window = (k, rows) if plan.problem.transpose_a else (rows, tile.row_class, k)
+        destination = slots.at[slot] if plan.a_is_tiled else _span_of(plan, slots, slot, span)
+        plgpu.copy_gmem_to_smem(a.at[*tile.entry(a), *window], destination, arrived, collective_axes=shared)
 
 
 def consume_tiles(
@@ -147,7 +151,7 @@ def consume_tiles(
     """A finished tile waits in registers, rounded, and is stored under the first steps of the next."""
     _, slots = scratch.slots
 
-    def stores(t: Index, held: list[jax.Array]) -> list[Chore]:
+    def stores(t: Index, held: list[jax.Array]) -> list[Callable[[], None]]:
         tile = schedule[t]
         return [
             functools.partial(epilogue.store, tile, *store) for store in zip(epilogue.held, held, strict=True)
@@ -170,8 +174,8 @@ def consume_tiles(
 def consume_split_tile(
     plan: Plan, schedule: Schedule, ring: OpenRing, scratch: Scratch, epilogue: Epilogue
 ) -> None:
-    """Each block of the cluster sums its part of K. Then it adds up, in a fixed order, its share of the rows."""
-    (_, slots, partial_sums), (parts_met, ring_unused) = scratch.slots, scratch.parts_met
+    """Each block of the cluster sums its part of K, then adds up its share of the rows in a fixed order."""
+    (_, slots, partial_sums), (parts_met, ring_unused) = scratch.slots, scratch.split_barriers
     panels = [lax.axis_index(WARPGROUP) * plan.panels + panel for panel in range(plan.panels)]
     branches, strips, share = range(plan.problem.branches), plan.tile_m // _STRIP, plan.stored_rows // _STRIP
     # Where the strips do not divide evenly the last shares overlap, and both blocks store the same bits.
@@ -181,31 +185,25 @@ def consume_split_tile(
     scalars = epilogue.read_scalars(tile)
     sums, residuals = multiply(plan, ring, slots, 0, epilogue.input_chores(tile))
 
-    plgpu.barrier_arrive(ring_unused)
+    plgpu.barrier_arrive(ring_unused)  # The sums overwrite it, so every consumer must have finished.
     plgpu.barrier_wait(ring_unused)
     for panel, panel_sums in zip(panels, sums, strict=True):
-        for branch in branches:
+        for branch, x in enumerate(panel_sums):
             for strip in range(strips):
-                partial_sums[panel, branch, strip] = panel_sums[branch][
-                    :, strip * _STRIP : (strip + 1) * _STRIP
-                ]
+                partial_sums[panel, branch, strip] = x[:, strip * _STRIP : (strip + 1) * _STRIP]
     cluster_sync(parts_met)
 
     def share_of(part: int, panel: jax.Array, branch: int) -> jax.Array:
         peer = plgpu.cluster_ref(partial_sums, {PART: part})
-        refs = [peer.at[panel, branch, first_strip + strip] for strip in range(share)]
-        return jnp.concatenate(
-            [plgpu.load(ref, layout=plgpu.Layout.WGMMA, optimized=False) for ref in refs], axis=1
-        )
+        load = functools.partial(plgpu.load, layout=plgpu.Layout.WGMMA, optimized=False)
+        return jnp.concatenate([load(peer.at[panel, branch, first_strip + i]) for i in range(share)], axis=1)
 
     def total(panel: jax.Array, branch: int) -> jax.Array:
-        return functools.reduce(
-            lax.add, (share_of(part, panel, branch) for part in range(plan.config.cluster_k))
-        )
+        shares = (share_of(part, panel, branch) for part in range(plan.config.cluster_k))
+        return functools.reduce(lax.add, shares)
 
-    epilogue.finish(
-        tile, [[total(panel, branch) for branch in branches] for panel in panels], scalars, residuals
-    )
+    totals = [[total(panel, branch) for branch in branches] for panel in panels]
+    epilogue.finish(tile, totals, scalars, residuals)
     cluster_sync(parts_met)  # A block's shared memory must outlive its peers' reads.
 
 
@@ -248,8 +246,6 @@ def _sum_in_accumulators(
     plan: Plan, ring: OpenRing, first_item: jax.Array, products: Sequence[Product], chores: Sequence[Chore]
 ) -> tuple[Arrays, Arrays]:
     """One chore runs under the wgmmas of each of the first steps."""
-    # Leaving a step in flight hides the wait for it, but holds a slot longer than a short ring can afford.
-    lags = plan.stages > 3 or plan.consumers == 1
     wgmmas = len(products) * len(plan.row_spans)
 
     def run(*accs: Ref) -> tuple[Arrays, Arrays]:
@@ -261,8 +257,8 @@ def _sum_in_accumulators(
             for product, acc in zip(products, accs, strict=True):
                 product(ring.slot(item), acc)
             returned.extend(chore() or ())
-            plgpu.wgmma_wait(wgmmas if lags else 0)
-            if lags:
+            plgpu.wgmma_wait(wgmmas if plan.lags else 0)
+            if plan.lags:
                 pl.when(index > 0)(lambda: ring.release(item - 1))
             else:
                 ring.release(item)
@@ -274,7 +270,7 @@ def _sum_in_accumulators(
         for chore in chores[plan.items :]:
             returned.extend(chore() or ())
         sums = [acc[...] for acc in accs]
-        if lags:
+        if plan.lags:
             ring.release(first_item + plan.items - 1)
         return sums, returned
 
@@ -299,7 +295,7 @@ def _sum_with_promotion(
             partial = pl.run_scoped(functools.partial(partial_sum, product), plgpu.ACC(shape, jnp.float32))
             if product is products[-1]:
                 ring.release(item)
-            totals[i] = lax.optimization_barrier(totals[i] + partial)
+            totals[i] += partial
         return totals
 
     returned = [x for chore in chores for x in chore() or ()]  # Unrolling steps around them would spill.

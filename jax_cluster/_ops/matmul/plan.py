@@ -1,115 +1,27 @@
 """Everything static about one launch: tile counts, registers and shared memory."""
 
-import dataclasses
 import functools
-import math
 
 import numpy as np
 from jax.experimental.pallas import cdiv
 
 from jax_cluster._hardware import DeviceInfo
 from jax_cluster._ops.matmul.config import MatmulConfig
-from jax_cluster._ops.matmul.operands import FLOAT32, Operands, Options, dimensions
-from jax_cluster.primitives.cluster import resident_clusters
+from jax_cluster._ops.matmul.problem import Problem
+from jax_cluster.primitives.cluster import SMS_PER_GPC, resident_clusters
 from jax_cluster.primitives.smem import SWIZZLE_BYTES
-
-KNOBS: dict = {}
 
 PANEL = 64  # Columns of the output per wgmma.
 _ALIGNMENT = 1024  # Of every buffer in shared memory.
-_TMA_STRIDE_BYTES = 16
 _BARRIER_BYTES = 1024
 _BAND_COLUMNS = 2048  # A wave of tiles this wide is about square, so it reads the fewest bytes.
-_MOST_USEFUL_STAGES = 8
+_USEFUL_STAGES = 8
+_MOST_STEPS_FOR_ALIGNMENT = 1.03
 _STEPS_TO_HIDE_TWO_LOADS = 10
 
 # By the number of consumer warpgroups: a thread's registers, and how many of them may hold data.
 _REGISTERS = {1: (None, 200), 2: (232, 196), 3: (160, 128)}
 PRODUCER_REGISTERS = {1: None, 2: 40, 3: 32}
-
-
-def padded_length(length: int, itemsize: int) -> int:
-    """Rows that TMA cannot step over are padded. Long ones may then as well fill their cache lines."""
-    size = length * itemsize
-    if size % _TMA_STRIDE_BYTES == 0:
-        return length
-    unit = SWIZZLE_BYTES if size > 8 * SWIZZLE_BYTES else _TMA_STRIDE_BYTES
-    return (size + -size % unit) // itemsize
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Problem:
-    """What the choice of a config depends on."""
-
-    m: int
-    n: int
-    k: int
-    batch: int = 1
-    itemsize: int = 2
-    transpose_a: bool = False
-    transpose_b: bool = False
-    terms: int = 1  # Products that are summed.
-    branches: int = 1  # Products that the activation combines.
-    promotes: bool = False  # Each step's float8 sum is added to a float32 total.
-    activation: bool = False
-    result_dtypes: tuple[np.dtype, ...]
-    residual_dtype: np.dtype | None = None
-    row_vector: bool = False
-    column_vectors: int = 0
-
-    @classmethod
-    def of(cls, operands: Operands, options: Options) -> "Problem":
-        m, n, k = dimensions(operands, options)
-        branches = 2 if operands.gated else 1
-        kept = () if options.preactivation_dtype is None else (options.preactivation_dtype,) * branches
-        is_vector = lambda x: x is not None and x.shape[-1] > 1
-        return cls(
-            m=m,
-            n=n,
-            k=k,
-            batch=math.prod(operands.batch_shape),
-            itemsize=operands.a.dtype.itemsize,
-            transpose_a=options.transpose_a,
-            transpose_b=options.transpose_b,
-            terms=1 if operands.a2 is None else 2,
-            branches=branches,
-            promotes=operands.a.dtype.itemsize == 1 and not options.fast_accumulation,
-            activation=options.activation is not None,
-            result_dtypes=(options.out_dtype, *kept),
-            residual_dtype=None if operands.residual is None else operands.residual.dtype,
-            row_vector=is_vector(operands.scale_a),
-            column_vectors=sum(map(is_vector, (operands.scale_b, operands.bias, operands.bias2))),
-        )
-
-    @property
-    def flops(self) -> int:
-        return 2 * self.batch * self.m * self.n * self.k * self.terms * self.branches
-
-    def alignment(self, length: int) -> int:
-        """In bytes, up to a cache line, of every row of an operand whose rows have this length."""
-        return math.gcd(padded_length(length, self.itemsize) * self.itemsize, SWIZZLE_BYTES)
-
-    @property
-    def row_classes(self) -> list[int]:
-        """The numbers of interleaved classes into which the rows of `a` can be dealt, the most useful first.
-
-        TMA is slow on rows that start within a cache line, and with a ragged K most do. But rows that are a class
-        apart are off by the same amount, so a tile can take the rows of one class and start K that much early.
-        """
-        if self.transpose_a or self.row_vector or self.k * self.itemsize % _TMA_STRIDE_BYTES:
-            return [1]
-        return [n for n in (8, 4, 2, 1) if self.m % n == 0 and n * self.alignment(self.k) <= SWIZZLE_BYTES]
-
-    def without_epilogue(self) -> "Problem":
-        """The first of two kernels, which leaves float32 sums."""
-        return dataclasses.replace(
-            self,
-            activation=False,
-            result_dtypes=(FLOAT32,) * self.branches,
-            residual_dtype=None,
-            row_vector=False,
-            column_vectors=0,
-        )
 
 
 class Plan:
@@ -122,17 +34,16 @@ class Plan:
         self.tile_k = SWIZZLE_BYTES // problem.itemsize
         self.consumers = 2 if config.tile_n == 256 else config.tile_n // PANEL
         self.panels = config.tile_n // PANEL // self.consumers  # Of each consumer.
-        self.pair = config.cluster_m * config.cluster_n
-        self.cluster_size = self.pair * config.cluster_k
+        self.sharers = config.cluster_m * config.cluster_n  # Blocks that multicast to each other.
+        self.cluster_size = self.sharers * config.cluster_k
         self.consumer_registers, self._data_registers = _REGISTERS[self.consumers]
         # A transposed `a` can be one wide operand only if TMA can tile it, which it cannot with ragged edges.
         self.a_in_panels = problem.transpose_a and bool(problem.m % PANEL or problem.k % 8)
         self.a_is_tiled = problem.transpose_a and not self.a_in_panels
 
         self.row_classes = self._row_classes()
-        self.a_alignment = (
-            problem.alignment(problem.m if problem.transpose_a else problem.k) * self.row_classes
-        )
+        a_row = problem.m if problem.transpose_a else problem.k
+        self.a_alignment = problem.alignment(a_row) * self.row_classes
         self.steps = self._steps(self.row_classes)
         self.items = self.steps * problem.terms  # Slots of the ring that one tile passes through.
         self.tiles_per_class = self._tiles_per_class(self.row_classes)
@@ -143,18 +54,34 @@ class Plan:
         self.waves = cdiv(self.tiles, resident_clusters(device, self.cluster_size))
         # The sums of `cluster_k` overwrite the ring, so there a block has one tile.
         self.workers = self.tiles if config.cluster_k > 1 else cdiv(self.tiles, self.waves)
-        bands = cdiv(
-            self.tile_columns * self.tile_n * config.cluster_n,
-            KNOBS.get("band", _BAND_COLUMNS) // problem.branches,
-        )
-        self.band = KNOBS.get("bandtiles") or cdiv(self.tile_columns, bands)
-        # TMA is slow to fill in zeros, so tiles at the edges move inwards and store some elements a second time.
+        self.band = self._band()
+        self.stored_rows = 8 * cdiv(self.tile_m // 8, config.cluster_k)  # Of a tile, by each block.
+        # TMA is slow to fill in zeros, so a tile at an edge moves inwards, as far as a 16-byte boundary allows.
         self.last_row = max(0, 8 * cdiv(problem.m // self.row_classes, 8) - self.tile_m)
         self.last_column = max(0, 8 * cdiv(problem.n, 8) - self.tile_n)
-        self.overlaps = (self.tiles_per_class * config.cluster_m - 1) * self.tile_m > self.last_row or (
-            self.tile_columns * config.cluster_n - 1
-        ) * self.tile_n > self.last_column
-        self.stored_rows = 8 * cdiv(self.tile_m // 8, config.cluster_k)  # Of a tile, by each block.
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether some tile moves inwards, and so stores elements that its neighbour stores too."""
+        row = (self.tiles_per_class * self.config.cluster_m - 1) * self.tile_m
+        column = (self.tile_columns * self.config.cluster_n - 1) * self.tile_n
+        return row > self.last_row or column > self.last_column
+
+    def _band(self) -> int:
+        """The width, in tiles, of the bands through which the tiles are taken."""
+        problem, columns = self.problem, self.tile_n * self.problem.branches
+        fits_l2 = 2 * (problem.input_bytes + problem.output_bytes) <= self.device.l2_bytes
+        if self.cluster_size == 1 and (self.waves == 1 or fits_l2):
+            # Consecutive blocks share a GPC, to which L2 sends a line once if several of them ask together.
+            widths = [width for width in (2, 4, 8, 16) if width < self.tile_columns] + [self.tile_columns]
+            return min(widths, key=lambda width: (self.distinct_rows(width, self.tile_m, columns), -width))
+        bands = cdiv(self.tile_columns * columns * self.config.cluster_n, _BAND_COLUMNS)
+        return cdiv(self.tile_columns, bands)
+
+    def distinct_rows(self, band: int, of_a: float, of_b: float) -> float:
+        """Per block, of the rows that the blocks of one GPC load in a step. Only for blocks without clusters."""
+        down = min(self.tile_rows, max(1, SMS_PER_GPC / band))
+        return of_a / min(self.tile_columns, SMS_PER_GPC / down) + of_b / down
 
     def _row_classes(self) -> int:
         """The most that cost no further tile, and hardly any further step."""
@@ -162,8 +89,7 @@ class Plan:
             classes
             for classes in self.problem.row_classes
             if classes * self._tiles_per_class(classes) == self._tiles_per_class(1)
-            and self._steps(classes) <= 1.03 * self._steps(1)
-            and classes <= KNOBS.get("classes", 8)
+            and self._steps(classes) <= _MOST_STEPS_FOR_ALIGNMENT * self._steps(1)
         )
 
     def _steps(self, classes: int) -> int:
@@ -193,10 +119,10 @@ class Plan:
         problem = self.problem
         if problem.promotes:
             return 0
-        addresses = 8 * (problem.row_vector + problem.column_vectors + len(problem.result_dtypes) - 1)
-        return max(
-            0, self._data_registers - self.accumulator_registers - addresses - 4 * (self.consumers == 3)
-        )
+        # Each further array costs some addresses, and three consumers leave none to spare for them.
+        arrays = problem.row_vector + problem.column_vectors + len(problem.result_dtypes) - 1
+        addresses = 12 * arrays + 4 * (self.consumers == 3)
+        return max(0, self._data_registers - self.accumulator_registers - addresses)
 
     @property
     def holding_registers(self) -> int:
@@ -211,8 +137,15 @@ class Plan:
     def stages(self) -> int:
         """As many as are useful and fit beside the least staging."""
         room = self.device.shared_memory_per_block - self._epilogue_bytes(*self._stagings[-1])
-        useful = min(_MOST_USEFUL_STAGES, self.items * self.waves)
+        # Few blocks need deep rings to keep the memory busy. With a block on every SM that only slows it down.
+        depth = _USEFUL_STAGES * (2 if 2 * self.workers * self.cluster_size <= self.device.sm_count else 1)
+        useful = min(depth, self.items * self.waves)
         return self.config.stages or max(2, min(useful, room // self.stage_bytes))
+
+    @property
+    def lags(self) -> bool:
+        """Leaving a step's wgmmas in flight hides the wait for them, but a short ring cannot spare the slot."""
+        return self.stages > 3 or self.consumers == 1
 
     @property
     def _stagings(self) -> list[tuple[int, int]]:
@@ -240,7 +173,7 @@ class Plan:
         if (residual := self.problem.residual_dtype) is not None:
             # The output leaves through its buffers. Up to half of it can wait in registers instead.
             in_registers = min(pieces // 2, self.spare_registers * 8 // (piece_rows * residual.itemsize))
-            long_enough = self.items >= _STEPS_TO_HIDE_TWO_LOADS and not KNOBS.get("whole")
+            long_enough = self.items >= _STEPS_TO_HIDE_TWO_LOADS
             counts[residual] = pieces - (in_registers if most == 2 and long_enough else 0)
         return counts
 

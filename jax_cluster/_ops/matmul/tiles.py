@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 from jax import lax
 
-from jax_cluster._ops.matmul.plan import KNOBS, Plan
+from jax_cluster._ops.matmul.plan import Plan
 from jax_cluster.primitives.scalar import Index, unsigned_divmod
 from jax_cluster.primitives.schedule import banded_position, tiles_of_worker
 from jax_cluster.primitives.smem import Ref
@@ -37,22 +37,6 @@ class Schedule:
     def __init__(self, plan: Plan, batch_shape: tuple[int, int]) -> None:
         self._plan, self._batch_shape = plan, batch_shape
         self._worker: jax.Array = lax.axis_index(WORKER)
-        if KNOBS.get("gpc"):
-            size = plan.cluster_size
-            left = [c // size for c in (8, 16, 16, 16, 16, 16, 18, 18)]
-            order = [-1] * (4 if size == 2 else 0)
-            while any(left):
-                order += [g for g in range(8) if left[g]]
-                left = [max(0, x - 1) for x in left]
-            order = (order + [9] * plan.workers)[: plan.workers]
-            ranked = sorted(range(plan.workers), key=lambda w: order[w])
-            table = [ranked.index(w) for w in range(plan.workers)]
-            word = 0
-            for i in range(0, plan.workers, 4):
-                word = jax.numpy.where(
-                    self._worker >= i, sum(x << 8 * j for j, x in enumerate(table[i : i + 4])), word
-                )
-            self._worker = (word >> (8 * (self._worker & 3))) & 255
         self.part: Index = lax.axis_index(PART) if plan.config.cluster_k > 1 else 0
         self.count = tiles_of_worker(self._worker, plan.workers, plan.tiles)
 
@@ -62,8 +46,6 @@ class Schedule:
         matrix, index = unsigned_divmod(index, per_matrix) if plan.tiles > per_matrix else (0, index)
         example, split = _divide(matrix, config.split_k)
         batch, group = _divide(example, self._batch_shape[1])
-        if KNOBS.get("patch"):
-            index = (index & ~24) | ((index & 8) << 1) | ((index & 16) >> 1)
         row: Index
         row, column = banded_position(index, plan.tile_rows, plan.tile_columns, plan.band)
         row, row_class = _divide(row, plan.row_classes)

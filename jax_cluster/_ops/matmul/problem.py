@@ -1,0 +1,99 @@
+"""What the choice of a config depends on."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from jax_cluster._ops.matmul.operands import FLOAT32, Operands, Options, dimensions
+
+LINE_BYTES = 128  # Of the caches.
+_TMA_STRIDE_BYTES = 16
+
+
+def padded_length(length: int, itemsize: int) -> int:
+    """Rows that TMA cannot step over are padded. Long ones may then as well fill their cache lines."""
+    size = length * itemsize
+    if size % _TMA_STRIDE_BYTES == 0:
+        return length
+    unit = LINE_BYTES if size > 8 * LINE_BYTES else _TMA_STRIDE_BYTES
+    return (size + -size % unit) // itemsize
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Problem:
+    m: int
+    n: int
+    k: int
+    batch: int = 1
+    itemsize: int = 2
+    transpose_a: bool = False
+    transpose_b: bool = False
+    terms: int = 1  # Products that are summed.
+    branches: int = 1  # Products that the activation combines.
+    promotes: bool = False  # Each step's float8 sum is added to a float32 total.
+    result_dtypes: tuple[np.dtype, ...]
+    residual_dtype: np.dtype | None = None
+    row_vector: bool = False
+    column_vectors: int = 0
+
+    @classmethod
+    def of(cls, operands: Operands, options: Options) -> "Problem":
+        m, n, k = dimensions(operands, options)
+        branches = 2 if operands.gated else 1
+        kept = () if options.preactivation_dtype is None else (options.preactivation_dtype,) * branches
+        is_vector = lambda x: x is not None and x.shape[-1] > 1
+        biases = sum(bias is not None for bias in (operands.bias, operands.bias2))
+        return cls(
+            m=m,
+            n=n,
+            k=k,
+            batch=math.prod(operands.batch_shape),
+            itemsize=operands.a.dtype.itemsize,
+            transpose_a=options.transpose_a,
+            transpose_b=options.transpose_b,
+            terms=1 if operands.a2 is None else 2,
+            branches=branches,
+            promotes=operands.a.dtype.itemsize == 1 and not options.fast_accumulation,
+            result_dtypes=(options.out_dtype, *kept),
+            residual_dtype=None if operands.residual is None else operands.residual.dtype,
+            row_vector=is_vector(operands.scale_a),
+            column_vectors=biases + is_vector(operands.scale_b),
+        )
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.batch * self.m * self.n * self.k * self.terms * self.branches
+
+    @property
+    def input_bytes(self) -> int:
+        return self.batch * self.terms * (self.m + self.n * self.branches) * self.k * self.itemsize
+
+    @property
+    def output_bytes(self) -> int:
+        return self.batch * self.m * self.n * sum(dtype.itemsize for dtype in self.result_dtypes)
+
+    def alignment(self, length: int) -> int:
+        """In bytes, up to a cache line, of every row of an operand whose rows have this length."""
+        return math.gcd(padded_length(length, self.itemsize) * self.itemsize, LINE_BYTES)
+
+    @property
+    def row_classes(self) -> list[int]:
+        """The numbers of interleaved classes into which the rows of `a` can be dealt, the most useful first.
+
+        TMA is slow on rows that start within a cache line, and with a ragged K most do. But rows that are a class
+        apart are off by the same amount, so a tile can take the rows of one class and start K that much early.
+        """
+        if self.transpose_a or self.row_vector or self.k * self.itemsize % _TMA_STRIDE_BYTES:
+            return [1]
+        return [n for n in (8, 4, 2, 1) if self.m % n == 0 and n * self.alignment(self.k) <= LINE_BYTES]
+
+    def without_epilogue(self) -> "Problem":
+        """The first of two kernels, which leaves float32 sums."""
+        return dataclasses.replace(
+            self,
+            result_dtypes=(FLOAT32,) * self.branches,
+            residual_dtype=None,
+            row_vector=False,
+            column_vectors=0,
+        )
