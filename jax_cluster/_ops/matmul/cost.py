@@ -29,47 +29,49 @@ class Rates:
     Times are in cycles unless named otherwise. A row is 128 bytes of an operand.
     """
 
-    cycles_per_us: float = 1620
-    launch_us: float = 1.82
-    cluster_launch_us: float = 0.317
+    cycles_per_us: float = 1650
+    launch_us: float = 1.76
+    cluster_launch_us: float = 0.302
 
-    wgmma_rows: float = 2.3  # A wgmma's fixed cost, as further rows.
-    least_step: float = 212  # The latency of a step's wgmmas, however narrow.
-    promotion: float = 0.158  # The slowdown from adding up float8 sums, with two consumers.
-    # These two are from comparing otherwise equal configs: they are below the noise of the fit.
+    least_step: float = 220  # The latency of a step's wgmmas, however narrow.
+    promotion: float = 0.161  # The slowdown from adding up float8 sums, with two consumers.
+    power: float = 0.987  # Time for a cycle of the tensor cores' work, at the power limit.
+
+    # These are below the noise of the fit, and come from comparing configs on large products.
+    wgmma_rows: float = 6  # A wgmma's fixed cost, as further rows.
+    row_energy: float = 0.16  # For loading a row, in cycles of the tensor cores' work.
+    column_energy: float = 0.13  # For reading a row of `b` once more from shared memory.
     multicast: float = 0.004  # The slowdown from keeping in step with other blocks.
-    further_span: float = 0.02  # From a tile too tall for one wgmma.
-    power: float = 0.887  # Time for a cycle of the tensor cores' work, at the power limit.
-    row_energy: float = 0.427  # For loading a row, in cycles of their work.
-    column_energy: float = 0.12  # For reading a row of `b` once more from shared memory.
+    short_ring: float = 0.015  # From waiting for every step's wgmmas.
+    further_span: float = 0.01  # From a tile too tall for one wgmma.
 
-    delivered_row: float = 0.567  # For TMA to write a row.
-    fetched_row: float = 0.764  # And to ask for one.
+    delivered_row: float = 0.639  # For TMA to write a row.
+    fetched_row: float = 0.722  # And to ask for one.
     straddling_row: float = 1.54  # More, if it lies across two cache lines.
-    split_sector_row: float = 2.26  # And more again, if it starts within a sector.
+    split_sector_row: float = 2.36  # And more again, if it starts within a sector.
     missing_row: float = 10  # To fill a row past the edge with zeros.
-    distinct_row: float = 3.29  # For L2 to serve each SM a row that no SM nearby asks for too.
-    distinct_split_sector: float = 1.09  # The share by which that grows for one that starts within a sector.
-    missed_sharing: float = 0.401  # The share of common requests that come too far apart to be served once.
-    chance_sharing: float = 1.6  # Between clusters that happen to be in one GPC.
+    distinct_row: float = 3.46  # For L2 to serve each SM a row that no SM nearby asks for too.
+    distinct_split_sector: float = 0.873  # The share by which that grows for one that starts within a sector.
+    missed_sharing: float = 0.373  # The share of common requests that come too far apart to be served once.
+    chance_sharing: float = 1.81  # Between clusters that happen to be in one GPC.
     latency: float = 1180  # Of a load from L2, until its slot is free again.
-    memory_latency: float = 674  # More, from memory.
+    memory_latency: float = 742  # More, from memory.
 
-    tile: float = 885  # Between one tile's last step and the next one's first.
-    exposed_byte: float = 0.0679  # For a consumer to store a byte that cannot wait in registers.
-    first_byte: float = 0.0223  # Of the first step's operands.
-    last_byte: float = 0.0384  # Of the last tile's results.
-    stored_byte: float = 0.0547  # For L2 to take a byte from each SM.
+    tile: float = 971  # Between one tile's last step and the next one's first.
+    exposed_byte: float = 0.0517  # For a consumer to store a byte that cannot wait in registers.
+    first_byte: float = 0.03  # Of the first step's operands.
+    last_byte: float = 0.035  # Of the last tile's results.
+    stored_byte: float = 0.0539  # For L2 to take a byte from each SM.
 
-    memory_bytes_per_us: float = 4.28e6
-    written_byte: float = 1.25  # As bytes read.
-    reread: float = 0.37  # The further traffic if both operands are read more than once.
-    narrow_tile: float = 0.0576  # And if blocks that have drifted apart read single lines of `b`.
+    memory_bytes_per_us: float = 4.27e6
+    written_byte: float = 1.23  # As bytes read.
+    reread: float = 0.376  # The further traffic if both operands are read more than once.
+    narrow_tile: float = 0.0595  # And if blocks that have drifted apart read single lines of `b`.
 
-    exchange_us: float = 0.136  # Within a cluster that splits K.
-    exchanged_byte: float = 0.0597
-    second_kernel_us: float = 1.6
-    partial_bytes_per_us: float = 5.12e6
+    exchange_us: float = 0.146  # Within a cluster that splits K.
+    exchanged_byte: float = 0.0594
+    second_kernel_us: float = 1.66
+    partial_bytes_per_us: float = 4.92e6
 
 
 RATES = Rates()
@@ -163,6 +165,7 @@ def _multiply_cycles(plan: Plan, rates: Rates) -> float:
         + rates.column_energy * columns * spans
     )
     stalls = rates.multicast * (plan.sharers > 1) + rates.further_span * (spans > 1)
+    stalls += rates.short_ring * (not plan.lags)
     return max(rates.least_step, unthrottled, work * _busy(plan) * rates.power) * (1 + stalls)
 
 
