@@ -188,6 +188,7 @@ COMMON = {
     "causal_h64_ragged": Case(T=333, N=9, K=3, H=64, causal=True),
     "ragged_float16": Case(T=200, S=77, K=4, dtype="float16"),
     "more_tiles_than_blocks": Case(B=5, T=700, N=12, K=6, causal=True),
+    "whole_groups": Case(B=11, T=260, N=16, K=8, H=64, causal=True),
 }
 OPTIONS = {
     "h256": Case(T=300, H=256, causal=True),

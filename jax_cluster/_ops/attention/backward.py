@@ -38,23 +38,19 @@ def backward(
     prepared = backward_rows.prepare(output, d_output, residual, d_residual, lengths, softmax, zero_panels)
 
     bias_shape = _bias_sum_shape(operands.bias, softmax.tiling) if wants_bias else None
-    # Jobs that add to the same bias entries can go to one block, where one thread's additions keep their order.
-    shares_bias = bias_shape is not None and (bias_shape[0] < B or bias_shape[1] < K)
-    owners = (
-        (bias_shape[0], min(bias_shape[1], K))
-        if bias_shape and shares_bias and options.deterministic
-        else None
-    )
-    streamed = N // K * T * (6 * H + 2 * value_dim)
-    how = {"heads": K, "blocks": target_device().sm_count, "in_step": True, "owners": owners}
-    inputs = _inputs(
-        operands, options, d_output, prepared, softmax, query_tile, bytes_per_head=streamed, **how
-    )
+    heads, owners = _job_heads(softmax.tiling, K), None
+    if options.deterministic and bias_shape is not None and (bias_shape[0] < B or bias_shape[1] < heads):
+        # Jobs that add to the same entries go to one block, where one thread's additions keep their order.
+        owners = bias_shape[0], min(bias_shape[1], heads)
+    streamed = N // heads * T * (6 * H + 2 * value_dim)
+    how = {"heads": heads, "bytes_per_head": streamed, "in_step": True, "owners": owners}
+    inputs = _inputs(operands, options, d_output, prepared, softmax, **how)
     sums = Sums(
         query=jax.new_ref(prepared.zeros.reshape(-1, *SUM_PANEL)) if adds_query else None,
         bias=None if bias_shape is None else jax.new_ref(jnp.zeros(bias_shape, jnp.float32)),
     )
     d_key, d_value = kernel.run(inputs, sums, key_width, value_width)
+    d_key, d_value = _sum_to(d_key, operands.key), _sum_to(d_value, operands.value)
 
     if adds_query:
         query_sums = jax.freeze(sums.query).reshape(prepared.zeros.shape)
@@ -78,20 +74,27 @@ def backward(
     return d_query, d_key, d_value, d_bias, d_scale, None if d_sinks is None else d_sinks.sum(axis=2)
 
 
+def _job_heads(tiling: Tiling, key_heads: int) -> int:
+    """The key heads, or a multiple of them if they give too few jobs: each then serves a part of its group.
+
+    Under a causal mask the longest job is twice the mean, so it takes about two for each SM.
+    """
+    wanted = 1.9 * target_device().sm_count / (tiling.batch * len(tiling.first_rows))
+    choices = [heads for heads in range(key_heads, tiling.heads, key_heads) if tiling.heads % heads == 0]
+    return next((heads for heads in choices if heads >= wanted), tiling.heads)
+
+
 def _inputs(
     operands: Operands,
     options: Options,
     d_output: jax.Array,
     prepared: Prepared,
     softmax: Softmax,
-    query_tile: int,
     **how_to_schedule: Any,
 ) -> Inputs:
     tiling = softmax.tiling
-    mask, (_, key_tile) = (
-        Mask.of(operands, options, tiling),
-        tiling.orient(tiling.row_tile, tiling.column_tile),
-    )
+    mask = Mask.of(operands, options, tiling)
+    query_tile, key_tile = tiling.orient(tiling.row_tile, tiling.column_tile)
     # Only a sum over queries can spread the NaN of one past its length.
     query_lengths = operands.query_lengths if tiling.keys_are_rows else None
     return Inputs(
@@ -104,23 +107,24 @@ def _inputs(
         terms=prepared.terms,
         mask=mask,
         softmax=softmax,
-        schedule=schedule(mask, **how_to_schedule),
+        schedule=schedule(mask, blocks=target_device().sm_count, **how_to_schedule),
     )
 
 
 def _query_gradient(operands: Operands, options: Options, d_output: jax.Array, prepared: Prepared) -> Any:
     (B, T, N, H), (_, S, K, value_dim) = operands.query.shape, operands.value.shape
-    plan = backward_query.Plan(round_up(H, PANEL), round_up(value_dim, PANEL), N // K)
-    tiling = Tiling(B, N, T, S, plan.pairs.job_rows(plan.query_tile), backward_query.KEY_TILE)
-    heads, softmax = plan.pairs.job_heads(N), Softmax.of(operands, options, tiling)
-    how = {
-        "heads": heads,
-        "blocks": plan.pairs.resident,
-        "bytes_per_head": 2 * S * (H + value_dim) * K // heads,
-    }
-    return backward_query.run(
-        _inputs(operands, options, d_output, prepared, softmax, plan.query_tile, **how), plan
+    plan = backward_query.Plan(round_up(H, PANEL), round_up(value_dim, PANEL))
+    softmax = Softmax.of(operands, options, Tiling(B, N, T, S, plan.query_tile, backward_query.KEY_TILE))
+    inputs = _inputs(
+        operands,
+        options,
+        d_output,
+        prepared,
+        softmax,
+        heads=N,
+        bytes_per_head=2 * S * (H + value_dim) * K // N,
     )
+    return backward_query.run(inputs, plan)
 
 
 def _per_example(x: jax.Array, batch: int) -> jax.Array:
@@ -153,7 +157,9 @@ def _bias_gradient(sums: jax.Array, bias: jax.Array) -> jax.Array:
 
 def _sum_to(x: jax.Array, like: jax.Array) -> jax.Array:
     """Sums equal runs along each axis."""
+    if x.shape == like.shape:
+        return x.astype(like.dtype)
     runs = x.reshape(
         [size for have, want in zip(x.shape, like.shape, strict=True) for size in (want, have // want)]
     )
-    return runs.sum(axis=(1, 3, 5, 7)).astype(like.dtype)
+    return runs.sum(axis=(1, 3, 5, 7), dtype=jnp.float32).astype(like.dtype)

@@ -33,16 +33,16 @@ def widths(key_width: int, value_width: int) -> tuple[int, int, int]:
 
 def run(inputs: Inputs, sums: Sums, key_width: int, value_width: int) -> tuple[jax.Array, jax.Array]:
     """dK and dV. Adds to `sums`."""
-    tiling, key, value = inputs.mask.tiling, inputs.key.array, inputs.value.array
-    exchange = tiled_smem((2, KEY_TILE, tiling.column_tile), key.dtype), plgpu.Barrier(num_arrivals=2)
+    tiling, dtype = inputs.mask.tiling, inputs.key.array.dtype
+    exchange = tiled_smem((2, KEY_TILE, tiling.column_tile), dtype), plgpu.Barrier(num_arrivals=2)
     return launch(
         _kernel,
         name=f"backward_{tiling.column_tile}x{KEY_TILE}{'_keys' if sums.query is None else ''}",
         consumers=2,
         blocks=inputs.schedule.blocks,
-        results=(jax.ShapeDtypeStruct(key.shape, key.dtype), jax.ShapeDtypeStruct(value.shape, key.dtype)),
+        results=KeyJobs.results(inputs),
         scratch=(
-            Staging.scratch(2, key.dtype),
+            Staging.scratch(2, dtype),
             None if sums.query is None else exchange,
             KeyJobs.scratch(inputs, key_width, value_width, key_stages=2),
         ),

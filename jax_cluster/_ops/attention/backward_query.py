@@ -15,7 +15,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_cluster._ops.attention.gradients import Inputs
 from jax_cluster._ops.attention.mask import Place
-from jax_cluster._ops.attention.pairs import Pairs
 from jax_cluster._ops.attention.roles import launch, load_column_tiles, load_row_tiles, run_roles
 from jax_cluster._ops.attention.schedule import Job
 from jax_cluster._ops.attention.tiles import (
@@ -44,7 +43,6 @@ KEY_TILE = ROWS
 class Plan:
     key_width: int
     value_width: int
-    group: int
 
     @property
     def is_narrow(self) -> bool:
@@ -58,16 +56,6 @@ class Plan:
     @property
     def query_tile(self) -> int:
         return self.consumers * ROWS
-
-    @property
-    def pairs(self) -> Pairs:
-        """One consumer alone would be bound by L2."""
-        import os
-
-        if os.environ.get("X_PAIRS") == "0":
-            return Pairs.NONE
-        pairs = Pairs.for_group(self.group)
-        return Pairs.NONE if self.is_narrow and pairs is Pairs.ROWS else pairs
 
 
 class _Rings(NamedTuple):
@@ -84,14 +72,13 @@ def run(inputs: Inputs, plan: Plan) -> tuple[jax.Array, jax.Array | None]:
     ring = functools.partial(
         TileRing.ring_scratch, dtype=query.dtype, consumers=plan.consumers, block_rows=ROWS
     )
-    shared_ring = functools.partial(ring, 2 * plan.consumers, KEY_TILE, cluster_axis=plan.pairs.axis)
+    streamed = functools.partial(ring, 2 * plan.consumers, KEY_TILE)
     per_query = jax.ShapeDtypeStruct((B, N, round_up(T, ROWS)), jnp.float32)
     d_query, d_scale = launch(
         functools.partial(_kernel, plan),
         name=f"backward_{plan.query_tile}x{KEY_TILE}_queries",
         consumers=plan.consumers,
         blocks=inputs.schedule.blocks,
-        cluster=plan.pairs.cluster,
         results=(
             jax.ShapeDtypeStruct(query.shape, query.dtype),
             None if inputs.softmax.traced_scale is None else per_query,
@@ -100,24 +87,23 @@ def run(inputs: Inputs, plan: Plan) -> tuple[jax.Array, jax.Array | None]:
             Staging.scratch(plan.consumers, query.dtype),
             ring(1, plan.query_tile, plan.key_width),
             ring(1, plan.query_tile, plan.value_width),
-            shared_ring(plan.key_width),
-            shared_ring(plan.value_width),
+            streamed(plan.key_width),
+            streamed(plan.value_width),
         ),
     )(inputs)
     return d_query, None if d_scale is None else d_scale[:, :, :T]
 
 
 def _kernel(plan: Plan, inputs: Inputs, d_query: Ref, d_scale: Ref, staging: Any, *scratch: Any) -> None:
-    rings = _Rings(*map(TileRing, scratch, (None, None, plan.pairs.axis, plan.pairs.axis)))
+    rings = _Rings(*map(TileRing, scratch))
     count, heads = inputs.schedule.counts[lax.axis_index("block")], inputs.mask.tiling.heads
-
-    def job(turn: Index) -> Job:
-        return plan.pairs.share_of(inputs.schedule.job(lax.axis_index("block"), turn), plan.query_tile)
+    job = functools.partial(inputs.schedule.job, lax.axis_index("block"))
 
     def consume(warpgroup: jax.Array) -> None:
         consumer = _Consumer(plan, inputs, rings, warpgroup, Staging(staging, warpgroup), d_query, d_scale)
         for ring in rings:
             ring.open()
+        rings.values.wait(0)
         lax.fori_loop(0, count, lambda turn, step: consumer.run_job(turn, job(turn), step), jnp.int32(0))
         consumer.turns.close()
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
@@ -198,10 +184,11 @@ class _Consumer:
             bias = self.inputs.softmax.load_bias(place)
             scores = plgpu.wgmma_accumulator_load(products, wait_n=later)
             _, slopes = self.inputs.probabilities(scores, bias, levels, place, job.spans)
+            slopes = lax.optimization_barrier(slopes)
+            values.wait(step + 1)  # A branch, which keeps the exponentials under the dP product.
             return slopes * (d_probabilities[...] + offsets)
 
         keys.wait(step)
-        values.wait(step)
         d_scores = pl.run_scoped(differentiate, *[plgpu.ACC((ROWS, KEY_TILE), jnp.float32)] * 2)
         values.release(step)
         keys.weigh(total, d_scores.astype(self.d_query.dtype), slot)

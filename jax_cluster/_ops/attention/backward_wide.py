@@ -46,17 +46,17 @@ def widths(key_width: int, value_width: int) -> tuple[int, int, int]:
 
 def run(inputs: Inputs, sums: Sums, key_width: int, value_width: int) -> tuple[jax.Array, jax.Array]:
     """dK and dV. Adds to `sums.bias`."""
-    key, value = inputs.key.array, inputs.value.array
-    d_scores = tiled_smem((KEY_TILE, ROWS), key.dtype)
+    dtype = inputs.key.array.dtype
+    d_scores = tiled_smem((KEY_TILE, ROWS), dtype)
     return launch(
         _kernel,
         name=f"backward_{ROWS}x{KEY_TILE}_keys",
         consumers=2,
         blocks=inputs.schedule.blocks,
-        results=(jax.ShapeDtypeStruct(key.shape, key.dtype), jax.ShapeDtypeStruct(value.shape, key.dtype)),
+        results=KeyJobs.results(inputs),
         scratch=(
-            Staging.scratch(1, key.dtype, panels=1),
-            _Exchange(Staging.scratch(1, key.dtype), d_scores, plgpu.Barrier(), plgpu.Barrier()),
+            Staging.scratch(1, dtype, panels=1),
+            _Exchange(Staging.scratch(1, dtype), d_scores, plgpu.Barrier(), plgpu.Barrier()),
             KeyJobs.scratch(inputs, key_width, value_width, key_stages=1),
         ),
     )(inputs, sums.bias)

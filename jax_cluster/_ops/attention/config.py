@@ -21,7 +21,8 @@ _CHOICES = {
     "key_splits": (1, 2, 3, 4, 5, 6, 7, 8),
 }
 _BARRIER_BYTES = 1024
-_NARROW_SPEEDS = {128: 1.0, 192: 1.17, 256: 1.08}  # Of each query tile, for heads up to 64.
+_STEPS_OF_LONG_JOB = 16
+_NARROW_SPEEDS = {128: 1.0, 192: 1.25, 256: 1.2}  # Of each query tile, for heads up to 64.
 # For each number of consumer warpgroups: the registers of the producer's threads, and of the consumers'.
 REGISTERS = {1: None, 2: (24, 240), 3: (32, 160), 4: (24, 112)}
 
@@ -91,44 +92,33 @@ class Plan:
 
 
 def forward_plan(operands: Operands, options: Options) -> Plan:
-    (B, T, N, H), (_, S, K, value_dim) = operands.query.shape, operands.value.shape
-    config, device = options.config or AttentionConfig(), target_device()
-    key_width, value_width = round_up(H, PANEL), round_up(value_dim, PANEL)
-
-    # Narrow heads are bound by the softmax, so a third warpgroup pays, where the options leave it the registers.
-    is_light = operands.bias is None and operands.query_segments is None
-    query_tile = config.query_tile or _query_tile(T, B * N, max(key_width, value_width) == PANEL and is_light)
-    is_heavy = (
-        operands.bias is not None and 1 not in operands.bias.shape[2:] and operands.bias.dtype.itemsize != 2
+    (B, T, N, H), (_, _, K, value_dim) = operands.query.shape, operands.value.shape
+    config, limit = options.config or AttentionConfig(), target_device().shared_memory_per_block
+    widths = round_up(H, PANEL), round_up(value_dim, PANEL)
+    query_tile = config.query_tile or _query_tile(operands, max(widths))
+    key_tile = config.key_tile or _key_tile(operands, max(widths), query_tile)
+    steps = _longest_span(operands, options) // key_tile
+    key_splits = config.key_splits or (
+        1 if config.multicast else _key_splits(B * N * pl.cdiv(T, query_tile), steps)
     )
-    is_tight = max(key_width, value_width) > 128 or is_heavy or query_tile == 256
-    key_tile = config.key_tile or (64 if is_tight or S <= 64 else 128)
-    jobs, steps = B * N * pl.cdiv(T, query_tile), _longest_span(operands, options) // key_tile
-    is_long = steps >= 16
-    key_splits = config.key_splits or (1 if config.multicast else _key_splits(jobs, steps))
-    pairs = Pairs.for_group(N // K)
-    if config.multicast is None:
-        # It pays where the loads are heaviest, if the two blocks want the same tiles and jobs are long.
-        same_tiles = pairs is Pairs.HEADS or (
-            _sees_everything(operands, options) and -T % (2 * query_tile) < ROWS
-        )
-        multicast = (
-            same_tiles and key_splits == 1 and key_width == value_width == 128 == query_tile and is_long
-        )
-    else:
-        multicast = config.multicast
 
-    # Q as wgmma's register operand spares shared memory a third of its traffic, but delays a job's start.
-    spare = _spare_registers(query_tile, key_tile, value_width) - key_width // 4
-    holds_queries = is_long and spare >= (48 if operands.bias is None else 80)
+    pairs, multicast = Pairs.for_group(N // K), config.multicast
+    if multicast is None:  # It pays only in long jobs of the shape that loads most for its work.
+        wants_same_tiles = pairs is Pairs.HEADS or _rows_pair_up(operands, options, query_tile)
+        is_heaviest = (*widths, query_tile) == (128, 128, 128)
+        multicast = wants_same_tiles and is_heaviest and key_splits == 1 and steps >= _STEPS_OF_LONG_JOB
 
-    shape = functools.partial(Plan, key_width, value_width, query_tile, key_tile)
+    # Q as wgmma's register operand spares shared memory a quarter of its traffic, but delays a job's start.
+    spare = _spare_registers(query_tile, key_tile, widths[1]) - widths[0] // 4
+    holds_queries = steps >= _STEPS_OF_LONG_JOB and spare >= (48 if operands.bias is None else 80)
+
+    shape = functools.partial(Plan, *widths, query_tile, key_tile)
     plans = [
         shape(stages, query_stages, key_splits, pairs if multicast else Pairs.NONE, holds_queries)
         for query_stages in (2, 1)
         for stages in ([config.stages] if config.stages else [4, 3, 2])
     ]
-    return next((plan for plan in plans if plan.shared_memory <= device.shared_memory_per_block), plans[-1])
+    return next((plan for plan in plans if plan.shared_memory <= limit), plans[-1])
 
 
 def _spare_registers(query_tile: int, key_tile: int, value_width: int) -> int:
@@ -137,20 +127,33 @@ def _spare_registers(query_tile: int, key_tile: int, value_width: int) -> int:
     return registers - value_width // 2 - key_tile * 3 // 4
 
 
-def _sees_everything(operands: Operands, options: Options) -> bool:
+def _rows_pair_up(operands: Operands, options: Options, query_tile: int) -> bool:
+    """Whether the query tiles are even in number, and all see the same keys."""
     T, S = operands.query.shape[1], operands.key.shape[1]
     hides_by_row = (operands.mask, operands.query_segments, operands.query_lengths)
-    return options.band == (-T, S) and all(x is None for x in hides_by_row)
+    sees_all = options.band == (-T, S) and all(x is None for x in hides_by_row)
+    return sees_all and pl.cdiv(T, query_tile) % 2 == 0
 
 
-def _query_tile(queries: int, heads: int, may_take_more: bool) -> int:
-    if queries <= ROWS:
+def _query_tile(operands: Operands, width: int) -> int:
+    """Narrow heads are bound by the softmax, so more consumers pay, if the options leave them the registers."""
+    B, T, N, _ = operands.query.shape
+    if T <= ROWS:
         return ROWS
+    if width > PANEL or operands.bias is not None or operands.query_segments is not None:
+        return 2 * ROWS
 
     def time(tile: int) -> float:
-        return pl.cdiv(heads * pl.cdiv(queries, tile), target_device().sm_count) * tile / _NARROW_SPEEDS[tile]
+        return pl.cdiv(B * N * pl.cdiv(T, tile), target_device().sm_count) * tile / _NARROW_SPEEDS[tile]
 
-    return min(_NARROW_SPEEDS, key=time) if may_take_more else 128
+    return min(_NARROW_SPEEDS, key=time)
+
+
+def _key_tile(operands: Operands, width: int, query_tile: int) -> int:
+    bias = operands.bias
+    has_large_bias = bias is not None and 1 not in bias.shape[2:] and bias.dtype.itemsize != 2
+    lacks_registers = width > 128 or query_tile == 256 or has_large_bias
+    return 64 if lacks_registers or operands.key.shape[1] <= 64 else 128
 
 
 def _longest_span(operands: Operands, options: Options) -> int:
@@ -176,6 +179,9 @@ def obstacle(operands: Operands, options: Options) -> str | None:
     if max(query.shape[1], value.shape[1]) > _LONGEST:
         return f"a sequence is longer than {_LONGEST} tokens"
     plan, limit = forward_plan(operands, options), target_device().shared_memory_per_block
+    B, T, N, _ = query.shape
+    if plan.key_splits > 1 and B * N * pl.cdiv(T, plan.query_tile) > target_device().max_grid[1]:
+        return f"{options.config} needs more clusters than a grid holds; so many queries need no key_splits"
     if plan.shared_memory > limit:
         return f"{options.config} needs {plan.shared_memory} bytes of shared memory, and a block has {limit}"
     if _spare_registers(plan.query_tile, plan.key_tile, plan.value_width) < 24:

@@ -2,6 +2,8 @@
 
 It follows FlashAttention-3 (Shah et al., 2024). A step starts the scores of one key tile together with the
 output product of the tile before, and runs its softmax under the latter. That holds from job to job too.
+
+The softmax's level follows the maximum only when a weight would grow too large, so most steps rescale nothing.
 """
 
 import functools
@@ -176,7 +178,10 @@ class _Consumer:
         held = None
         if block.plan.holds_queries:
             held = [plgpu.load(panel, layout=MATRIX) for panel in self.query_panels(turn)]
-        scores = self.start_step(turn, job, held, step, job.spans.start, pending)
+        place = self.place(job, 0)
+        scores = block.inputs.mask.apply(
+            self.start_step(turn, job, place, held, step, pending), place, job.spans
+        )
         level = self.softmax.highest_level(scores, self.softmax.lowest_level())
         weights, sums = self.end_step(step, scores, level, pending)
         if block.plan.holds_queries:
@@ -188,8 +193,11 @@ class _Consumer:
         self, turn: jax.Array, job: Job, first_step: jax.Array, i: jax.Array, carry: _Carry
     ) -> _Carry:
         step, softmax = first_step + i, self.softmax
-        scores = self.start_step(turn, job, carry.held_queries, step, job.spans.start + i, carry.weights)
+        place = self.place(job, i)
+        scores = self.start_step(turn, job, place, carry.held_queries, step, carry.weights)
+        # Before the mask's branch, so that it runs under a soft cap's tanh.
         rises = softmax.outgrows(scores, carry.level)
+        scores = self.block.inputs.mask.apply(scores, place, job.spans)
         level = lax.cond(rises, lambda: softmax.highest_level(scores, carry.level), lambda: carry.level)
         weights, sums = self.end_step(step, scores, level, carry.weights)
 
@@ -234,12 +242,16 @@ class _Consumer:
         self.block.values.wait(step)
         self.block.values.weigh(self.accumulator, weights, self.block.values.slot(step))
 
+    def place(self, job: Job, i: Any) -> Place:
+        return Place(
+            job.batch, job.head, jnp.maximum(job.row + self.warpgroup * ROWS, 0), job.spans.start + i
+        )
+
     def start_step(
-        self, turn: jax.Array, job: Job, held_queries: Any, step: jax.Array, tile: jax.Array, pending: Any
+        self, turn: jax.Array, job: Job, place: Place, held_queries: Any, step: jax.Array, pending: Any
     ) -> jax.Array:
-        """One key tile's masked scores. The output product of the `pending` weights is left in flight."""
+        """One key tile's scores, unmasked. The output product of the `pending` weights is left in flight."""
         block = self.block
-        place = Place(job.batch, job.head, jnp.maximum(job.row + self.warpgroup * ROWS, 0), tile)
 
         def multiply(products: Ref) -> jax.Array:
             dot_rows(
@@ -255,9 +267,8 @@ class _Consumer:
         products = pl.run_scoped(multiply, plgpu.ACC((ROWS, block.plan.key_tile), jnp.float32))
         block.keys.release(step)
         if held_queries is None:
-            pl.when(tile + 1 == job.spans.stop)(lambda: block.queries.release(turn))
-        scores, _ = self.softmax.scores(products, bias, place)
-        return block.inputs.mask.apply(scores, place, job.spans)
+            pl.when(place.column_tile + 1 == job.spans.stop)(lambda: block.queries.release(turn))
+        return self.softmax.scores(products, bias, place)[0]
 
     def end_step(
         self, step: jax.Array, scores: jax.Array, level: jax.Array, pending: Any

@@ -1,6 +1,6 @@
 """The part of the backward kernels that keeps a tile of keys and streams the queries that see it.
 
-A job visits every query tile in its span once for each head of its group. Logits are transposed: [key, query].
+A job visits every query tile in its span once for each query head that it serves. Logits are transposed: [key, query].
 """
 
 import functools
@@ -15,7 +15,7 @@ from jax_cluster._ops.attention import statistics
 from jax_cluster._ops.attention.gradients import Inputs
 from jax_cluster._ops.attention.mask import Place
 from jax_cluster._ops.attention.schedule import Job
-from jax_cluster._ops.attention.tiles import PANEL, TileRing, Tiles
+from jax_cluster._ops.attention.tiles import PANEL, TileRing, Tiles, entry
 from jax_cluster.primitives.scalar import Index, unsigned_divmod
 
 
@@ -46,13 +46,21 @@ class KeyJobs:
             kind.scratch(tiling.column_tile),
         )
 
+    @staticmethod
+    def results(inputs: Inputs) -> list[jax.ShapeDtypeStruct]:
+        """dK and dV, with a head for each of the schedule's."""
+        arrays = inputs.key.array, inputs.value.array
+        return [
+            jax.ShapeDtypeStruct((*x.shape[:2], inputs.schedule.heads, x.shape[3]), x.dtype) for x in arrays
+        ]
+
     def __init__(self, inputs: Inputs, scratch: Any) -> None:
         *rings, d_outputs, per_query = scratch
         self.inputs = inputs
         self.keys, self.values, self.queries = map(TileRing, rings)
         # These share the slots and barriers of the queries.
         self.d_outputs, self.statistics = Tiles(d_outputs), statistics.kind_for(inputs)(inputs, per_query)
-        self._group: int = inputs.query.array.shape[2] // inputs.key.array.shape[2]
+        self._group: int = inputs.mask.tiling.heads // inputs.schedule.heads
 
     @property
     def count(self) -> jax.Array:
@@ -84,10 +92,15 @@ class KeyJobs:
         @pl.loop(0, self.count)
         def _(turn: jax.Array) -> None:
             job = self.job(turn)
+            where = (
+                job.batch,
+                job.row,
+                entry(self.inputs.key.array, job.head, self.inputs.schedule.heads, axis=2),
+            )
             if self.keys.stages == 1:  # Or the values would wait until the keys have their slot.
-                self.values.prefetch(self.inputs.value, job.batch, job.row, job.head)
-            self.keys.fill(turn, self.inputs.key, job.batch, job.row, job.head)
-            self.values.fill(turn, self.inputs.value, job.batch, job.row, job.head)
+                self.values.prefetch(self.inputs.value, *where)
+            self.keys.fill(turn, self.inputs.key, *where)
+            self.values.fill(turn, self.inputs.value, *where)
 
     def load_queries(self) -> None:
         def load_job(turn: jax.Array, step: jax.Array) -> jax.Array:

@@ -19,7 +19,7 @@ from jax_cluster.primitives.scalar import Index
 
 _MOST_JOBS_TO_BALANCE = 1 << 16  # More would slow tracing, and are balanced by their number.
 _JOB_OVERHEAD = 0.5  # In steps.
-_LEAST_WAVES_IN_SECTION = 4
+_WAVES_IN_SECTION = 4  # At least, or dealing back and forth would not even out.
 
 
 class Job(NamedTuple):
@@ -39,6 +39,7 @@ class Job(NamedTuple):
 class Schedule:
     """Holds arrays outside a kernel, and refs to them inside it."""
 
+    heads: int = dataclasses.field(metadata={"static": True})
     counts: Any  # [block]
     jobs: Any  # [block, turn, field]
 
@@ -60,7 +61,8 @@ def schedule(
     in_step: bool = False,
     owners: tuple[int, int] | None = None,
 ) -> Schedule:
-    """
+    """Every job of the mask's tiling, once.
+
     Args:
       mask: Gives the jobs' rows and spans.
       heads: How many heads there are jobs for. If fewer than the mask's, each job covers a group.
@@ -78,24 +80,31 @@ def schedule(
     section = max(1, target_device().l2_bytes // 3 // max(bytes_per_head, 1))
     costs = spans.stop - spans.start
 
-    reverse = np.full(shape[2], in_step)
+    # If a head does not fit in L2, its jobs must stay close. Under a causal mask they do when each block takes a
+    # long job from the last column down, and then a short one up: all are at the same column at the same time.
+    alternates = in_step and (not mask.is_static or (section == 1 and costs.max() > 1.5 * costs.mean()))
     if owners is not None:
         order, counts = _by_owner(shape, owners, blocks)
-    elif not mask.is_static or total > _MOST_JOBS_TO_BALANCE:
-        order, counts = _snake(xp, costs, shape, section, blocks)
-    elif in_step and section <= 1 and _pairs_cost_the_same(costs[0, 0]) and _fills_waves(total // 2, blocks):
+    elif (
+        alternates
+        and mask.is_static
+        and _pairs_cost_the_same(costs[0, 0])
+        and _fills_waves(total // 2, blocks)
+    ):
         order, counts = _in_pairs(shape, blocks)
-        reverse = np.arange(shape[2]) < shape[2] // 2
+    elif not mask.is_static or total > _MOST_JOBS_TO_BALANCE or (alternates and total >= 4 * blocks):
+        waves = _WAVES_IN_SECTION * (2 if in_step else 1)
+        order, counts = _snake(xp, costs, shape, max(section, pl.cdiv(waves * blocks, shape[2])), blocks)
     else:
-        order, counts = _longest_first(costs[0, 0], total, section, blocks)
+        order, counts, alternates = *_longest_first(costs[0, 0], total, section, blocks), False
 
     batch, head, tile = order // (shape[1] * shape[2]), order // shape[2] % shape[1], order % shape[2]
     table = xp.stack(spans, axis=-1)
     spans_of_jobs = table[batch % table.shape[0], head % table.shape[1], tile]
     row = tile * tiling.row_tile + int(tiling.first_rows[0])
-    reverse = xp.asarray(reverse)[tile] if reverse.any() != reverse.all() else xp.full(tile.shape, reverse[0])
+    reverse = np.broadcast_to(np.arange(order.shape[1]) % 2 == 0 if alternates else in_step, order.shape)
     jobs = xp.concatenate([xp.stack([batch, head, row], axis=-1), spans_of_jobs, reverse[..., None]], axis=-1)
-    return Schedule(counts.astype(np.int32), jobs.astype(np.int32))
+    return Schedule(heads, counts.astype(np.int32), jobs.astype(np.int32))
 
 
 def _spans_of_groups(spans: Spans, groups: int) -> Spans:
@@ -134,7 +143,7 @@ def _pairs_cost_the_same(costs: np.ndarray) -> bool:
 
 
 def _in_pairs(shape: tuple[int, int, int], blocks: int) -> tuple[np.ndarray, np.ndarray]:
-    """Under a causal mask: down the columns of tile j, then up those of the j-th tile from the end."""
+    """Tile j, then the j-th tile from the end."""
     tiles = shape[2]
     first = np.arange(np.prod(shape)).reshape(-1, tiles)[:, : tiles // 2].ravel()
     pairs = np.stack([first, first + tiles - 1 - 2 * (first % tiles)], axis=1)
@@ -158,7 +167,7 @@ def _snake(
     """
     batch, heads, tiles = shape
     total, all_heads = batch * heads * tiles, batch * heads
-    section = min(all_heads, max(section, pl.cdiv(_LEAST_WAVES_IN_SECTION * blocks, tiles)))
+    section = min(all_heads, section)
     waves = pl.cdiv(total, blocks)
     wave, block = np.arange(waves)[None], np.arange(blocks)[:, None]
     rank = wave * blocks + np.where(wave % 2 == 0, block, blocks - 1 - block)

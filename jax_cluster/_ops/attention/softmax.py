@@ -27,7 +27,7 @@ from jax_cluster._ops.attention.tiles import (
 from jax_cluster.primitives import ptx
 
 _LOG2_E = math.log2(math.e)
-_HEADROOM = 8  # Rescaling only when needed is from FlashAttention-4 (Zadouri et al.).
+_HEADROOM = 8  # Rescaling only when needed is from FlashAttention-4.
 _LOWEST = float(jnp.finfo(jnp.float32).min)  # Below every visible logit, yet `-inf - _LOWEST` is no NaN.
 
 
@@ -142,7 +142,8 @@ class Softmax:
         """
         bits = split_columns(lax.bitcast_convert_type(scores, jnp.int32), STRIP)
         bound = lax.bitcast_convert_type(jnp.maximum(functools.reduce(jnp.maximum, bits), 0), jnp.float32)
-        return ptx.any_in_warp(_times(bound, self._before) > across(level + _HEADROOM / self._after, STRIP))
+        stays = _times(bound, self._before) <= across(level + _HEADROOM / self._after, STRIP)
+        return ptx.any_in_warp(~stays)  # A hidden score may be NaN.
 
     def normalise(self, level: jax.Array, total: jax.Array, sink: Any) -> tuple[jax.Array, jax.Array]:
         """The factor that turns weights into probabilities (0 for a row with no key), and the log-sum-exp."""
