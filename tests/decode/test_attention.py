@@ -89,6 +89,14 @@ def test_head_groups(heads, kv_heads, tokens):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("page_size", [8, None])
+def test_the_longest_tile(page_size):
+    """256 tokens: 32 copies, or one of the largest size."""
+    case = Case(lengths=(70_000, 255, 1025), kv_heads=1, dim=64, cache_dtype=FP8, window=60_000)
+    check_attention(dataclasses.replace(case, page_size=page_size, bad_pages=True), "kernel")
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("num_splits", [1, 2, 3, 8, 32, 500])
 def test_fixed_splits(num_splits):
     check_attention(Case(lengths=(40_000, 100, 0), num_splits=num_splits, sinks=F32, tokens=2), "kernel")
