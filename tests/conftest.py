@@ -8,6 +8,10 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ["JAX_CLUSTER_AUTOTUNE_CACHE"] = "off"  # The user's winners must not change what is tested.
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
+    # The programs are tiny, so compiling them is most of the time. This does not reach the kernels' compilers.
+    os.environ.setdefault(
+        "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+    )
 
 import pytest
 

@@ -13,10 +13,15 @@ def kernel_path_on_cpu(monkeypatch):
     assert all(decision.cause in (None, _dispatch.XLA_ASKED_FOR) for decision in decisions), decisions
 
 
-@pytest.fixture(params=["kernel_path", "xla_path"])
-def each_path_on_cpu(request):
+@pytest.fixture(scope="module", params=["kernel_path", "xla_path"])
+def path(request):
     jax.clear_caches()  # A function that was traced on the other path would stay there.
-    if request.param == "kernel_path":
+    return request.param
+
+
+@pytest.fixture
+def each_path_on_cpu(path, request):
+    if path == "kernel_path":
         request.getfixturevalue("kernel_path_on_cpu")
     with jax.default_device(jax.devices("cpu")[0]):
-        yield request.param
+        yield path
