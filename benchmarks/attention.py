@@ -5,6 +5,7 @@ import concurrent.futures
 import dataclasses
 import functools
 import importlib.util
+import itertools
 import multiprocessing
 import os
 import statistics
@@ -115,14 +116,17 @@ def beside_peers(shape: Shape, rounds: int) -> dict[str, float]:
     """Returns our speed in each pass, relative to the fastest peer."""
     args, attends = operands(shape), contenders(shape)
     passes = {FORWARD: (forward, "forward", 1), BOTH: (forward_and_backward, "forward and backward", 3.5)}
-    compiled = {
-        f"{table}/{name}": (build(attend).lower(*args).compile(), args)
-        for table, (build, _, _) in passes.items()
-        for name, attend in attends.items()
-    }
+    compiled = {}
+    for (table, (build, _, _)), (name, attend) in itertools.product(passes.items(), attends.items()):
+        try:
+            compiled[f"{table}/{name}"] = (build(attend).lower(*args).compile(), args)
+        except Exception as error:
+            if name in ("ours", "cuDNN"):
+                raise
+            print(f"{table}, {shape}: {name} refuses: {error!r:.200}", flush=True)
     times, ratios = timer.microseconds(compiled, rounds=rounds, calls=3), {}
     for table, (_, suffix, work) in passes.items():
-        row = {name: times[f"{table}/{name}"] for name in attends}
+        row = {name: times[f"{table}/{name}"] for name in attends if f"{table}/{name}" in times}
         results.record("attention", table, f"{shape}, {suffix}", row, flops=int(work * shape.flops))
         ratios[table] = min(time for name, time in row.items() if name != "ours") / row["ours"]
     return ratios if shape in CORE else {}

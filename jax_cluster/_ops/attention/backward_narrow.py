@@ -42,15 +42,15 @@ def run(inputs: Inputs, sums: Sums, key_width: int, value_width: int) -> tuple[j
         blocks=inputs.schedule.blocks,
         results=KeyJobs.results(inputs),
         scratch=(
+            KeyJobs.scratch(inputs, key_width, value_width, key_stages=2),
             Staging.scratch(2, dtype),
             None if sums.query is None else exchange,
-            KeyJobs.scratch(inputs, key_width, value_width, key_stages=2),
         ),
     )(inputs, sums)
 
 
 def _kernel(
-    inputs: Inputs, sums: Sums, d_key: Ref, d_value: Ref, staging: Any, exchange: Any, rings: Any
+    inputs: Inputs, sums: Sums, d_key: Ref, d_value: Ref, rings: Any, staging: Any, exchange: Any
 ) -> None:
     jobs = KeyJobs(inputs, rings)
     run_roles(
