@@ -61,7 +61,7 @@ def any_in_warp(flags: jax.Array) -> jax.Array:
 
     @plgpu.inline_mgpu(
         arg_types=(plgpu.Layout.WGMMA,),
-        return_type=plgpu.ShapeDtypeStruct((), jnp.bool_, plgpu.Layout.WG_SPLAT),
+        return_type=plgpu.ShapeDtypeStruct((), jnp.dtype(bool), plgpu.Layout.WG_SPLAT),
     )
     def vote(_: object, array: Any) -> Any:
         own = [vector.extract(pair, [], [i]) for pair in array.registers.flat for i in range(2)]
