@@ -41,7 +41,9 @@ def test_spans_cover_what_is_visible(seed, keys_are_rows):
     operands, options, visible = random_call(seed)
     visible = visible.swapaxes(2, 3) if keys_are_rows else visible
     tiling = Tiling(*visible.shape, 128 if keys_are_rows else 192, 64, keys_are_rows)
-    spans = [np.broadcast_to(x, (B, N, len(tiling.first_rows))) for x in Mask.of(operands, options, tiling).spans()]
+    spans = [
+        np.broadcast_to(x, (B, N, len(tiling.first_rows))) for x in Mask.of(operands, options, tiling).spans()
+    ]
     for b, n, (r, row) in itertools.product(range(B), range(N), enumerate(tiling.first_rows)):
         start, stop, clear_start, clear_stop = (x[b, n, r] for x in spans)
         rows = visible[b, n, max(row, 0) : row + tiling.row_tile]
@@ -67,7 +69,9 @@ def test_a_causal_mask_skips_half_and_masks_the_diagonal(arrays):
 def test_every_job_is_dealt_once_and_evenly(traced, how):
     lengths = jnp.full(3, 4096) if traced else None
     tiling = Tiling(3, 21, 4096, 4096, 128, 128, keys_are_rows=True)
-    mask = Mask.of(Operands(None, None, None, key_lengths=lengths), Options(scale=1.0, band=(-4096, 0)), tiling)
+    mask = Mask.of(
+        Operands(None, None, None, key_lengths=lengths), Options(scale=1.0, band=(-4096, 0)), tiling
+    )
     plan = schedule(mask, heads=21, blocks=50, bytes_per_head=1 << 21, **how)
     lists = [np.asarray(jobs)[:count] for jobs, count in zip(plan.jobs, plan.counts, strict=True)]
     dealt = sorted(map(tuple, np.concatenate(lists)[:, :3].tolist()))
@@ -78,3 +82,23 @@ def test_every_job_is_dealt_once_and_evenly(traced, how):
     else:
         loads = [(jobs[:, 4] - jobs[:, 3]).sum() for jobs in lists]
         assert max(loads) < 1.07 * np.mean(loads)
+
+
+@pytest.mark.parametrize("keys_are_rows", [False, True])
+def test_spans_are_exact_for_every_end_of_a_band(keys_are_rows):
+    """An error of one shows only where an end meets a tile's corner."""
+    size, tile = 256, 64
+    distance = np.arange(size) - np.arange(size)[:, None]
+    for end in range(-size, size + 1):
+        for low, high in ((end, size), (-size, end)):
+            visible = (low <= distance) & (distance <= high)
+            tiles = (visible.T if keys_are_rows else visible).reshape(2, 2 * tile, 4, tile)
+            tiling = Tiling(1, 1, size, size, 2 * tile, tile, keys_are_rows)
+            spans = Mask.of(Operands(None, None, None), Options(scale=1.0, band=(low, high)), tiling).spans()
+            start, stop, clear_start, clear_stop = (x.reshape(2, 1) for x in spans)
+            some, every, index = tiles.any(axis=(1, 3)), tiles.all(axis=(1, 3)), np.arange(4)
+            some[~some.any(axis=1), 0] = True  # A job with no keys still takes one step.
+            np.testing.assert_array_equal((start <= index) & (index < stop), some, f"band {low, high}")
+            np.testing.assert_array_equal(
+                (clear_start <= index) & (index < clear_stop), every, f"band {low, high}"
+            )
