@@ -30,7 +30,7 @@ LARGE = [(4096, 4096, 4096), (8192, 8192, 8192), (8192, 14336, 4096), (8192, 409
 CORE = [(2048,) * 3, *LARGE, (1024, 1024, 16384), (128, 14336, 4096), (16, 4096, 14336), (4000, 5000, 3000)]
 # XLA picks between cuBLAS and its own kernels by timing them, and may pick badly while other processes use the GPU.
 CUBLAS = "cuBLAS"
-SUSTAINED_FLOPS = 2.5e14  # A third of a second of work. The timer's warm-up runs as much before.
+SUSTAINED_FLOPS = 2.5e14  # A third of a second of work.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -215,6 +215,8 @@ def measure(tables: list[str], seed: int, rounds: int, share: slice) -> list[tup
             )
     times = {}
     for calls, contenders in by_calls.items():
+        if calls == 1:  # The chip cools while the trace starts, which would favour whoever goes first.
+            contenders = {"warm-up": next(iter(contenders.values()))} | contenders
         times |= timer.microseconds(contenders, rounds=rounds if calls > 1 else 1, calls=calls)
     ratios = []
     for title, row in rows:

@@ -40,7 +40,7 @@ def test_vectors_and_empty_operands_follow_numpy(shapes):
 
 
 @pytest.mark.parametrize(
-    "dtypes", itertools.combinations_with_replacement([BF16, F16, F32, jnp.int32, jnp.complex64], 2)
+    "dtypes", list(itertools.combinations_with_replacement([BF16, F16, F32, jnp.int32, jnp.complex64], 2))
 )
 def test_dtypes_promote_as_in_jnp(dtypes):
     a, b = integers(0, (3, 4), dtypes[0]), integers(1, (4, 5), dtypes[1])
