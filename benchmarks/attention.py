@@ -127,7 +127,8 @@ def beside_peers(shape: Shape, rounds: int) -> dict[str, float]:
     times, ratios = timer.microseconds(compiled, rounds=rounds, calls=3), {}
     for table, (_, suffix, work) in passes.items():
         row = {name: times[f"{table}/{name}"] for name in attends if f"{table}/{name}" in times}
-        results.record("attention", table, f"{shape}, {suffix}", row, flops=int(work * shape.flops))
+        title = table if shape in CORE else "Attention, few queries or a window"
+        results.record("attention", title, f"{shape}, {suffix}", row, flops=int(work * shape.flops))
         ratios[table] = min(time for name, time in row.items() if name != "ours") / row["ours"]
     return ratios if shape in CORE else {}
 
@@ -189,8 +190,13 @@ def main() -> None:
     parser.add_argument("--processes", type=int, default=4, help="that compile side by side")
     args = parser.parse_args()
     with concurrent.futures.ProcessPoolExecutor(args.processes, multiprocessing.get_context("spawn")) as pool:
-        jobs = [pool.submit(job, args.rounds) for table in args.tables or TABLES for job in TABLES[table]]
+        tables = args.tables or list(TABLES)
+        jobs = [
+            pool.submit(job, args.rounds) for table in tables if table != "memory" for job in TABLES[table]
+        ]
         rows = [job.result() for job in jobs]
+        if "memory" in tables:  # Alone, since it times a compilation.
+            pool.submit(footprint, args.rounds).result()
     for table in (FORWARD, BOTH):
         if ratios := [row[table] for row in rows if table in row]:
             mean = statistics.geometric_mean(ratios)
