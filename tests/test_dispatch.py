@@ -62,7 +62,7 @@ def test_the_kernel_refuses_a_cpu(operation, jit):
 
 @each_operation
 def test_other_implementations_are_refused(operation):
-    with pytest.raises(ValueError, match="implementation must be None, .* got 'triton'"):
+    with pytest.raises(ValueError, match=r"implementation must be None, .* got 'triton'"):
         operation(X, implementation="triton")
 
 

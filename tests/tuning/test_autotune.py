@@ -185,7 +185,12 @@ def test_the_variable_moves_or_disables_the_file(monkeypatch, tmp_path):
 
 
 def test_processes_lose_none_of_each_others_winners(cache):
-    code = "import runpy, sys; s = runpy.run_path(sys.argv[1]); [s['remember'](f'{sys.argv[2]} {i}', None) for i in range(25)]"
+    code = """
+import runpy, sys
+remember = runpy.run_path(sys.argv[1])["remember"]
+for i in range(25):
+    remember(f"{sys.argv[2]} {i}", None)
+"""
     writers = [
         subprocess.Popen([sys.executable, "-W", "error", "-c", code, store.__file__, name]) for name in "abcd"
     ]
