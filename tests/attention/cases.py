@@ -206,5 +206,6 @@ OPTIONS = {
     "soft_cap": Case(T=300, soft_cap=2.0, causal=True),
     "sinks_and_residual": Case(sinks=True, d_residual=True, query_lengths=(256, 100)),
     "deterministic": Case(T=600, causal=True, deterministic=True),
+    "deterministic_h64": Case(B=9, T=300, N=8, K=4, H=64, deterministic=True),
     "few_queries_many_keys": Case(B=1, T=100, S=5000, N=2, K=2, sinks=True),
 }

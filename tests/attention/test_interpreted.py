@@ -12,7 +12,7 @@ from tests.attention.interpreter import interpreted
 
 CASES = {
     "causal_ragged_grouped": Case(B=1, T=200, N=4, K=1, causal=True),
-    "causal_in_pairs": Case(B=1, T=512, N=2, K=2, H=64, causal=True, dtype="float16"),
+    "causal_h64": Case(B=1, T=512, N=2, K=2, H=64, causal=True, dtype="float16"),
     "three_consumers_packed": Case(
         B=1, T=300, N=1, K=1, H=64, causal=True, segments="packed", config=AttentionConfig(query_tile=192)
     ),

@@ -50,7 +50,7 @@ def backward(
         bias=None if bias_shape is None else jax.new_ref(jnp.zeros(bias_shape, jnp.float32)),
     )
     d_key, d_value = kernel.run(inputs, sums, key_width, value_width)
-    d_key, d_value = _sum_to(d_key, operands.key), _sum_to(d_value, operands.value)
+    d_key, d_value = _sum_to(d_key[:, :S], operands.key), _sum_to(d_value[:, :S], operands.value)
 
     if adds_query:
         query_sums = jax.freeze(sums.query).reshape(prepared.zeros.shape)

@@ -91,8 +91,8 @@ class _Consumer:
                 jobs.keys.release(turn)
             job = jobs.job(turn + opaque_zero(late + 1))  # Read again, rather than held in registers.
             where = job.batch, job.row + self.warpgroup * ROWS, job.head
-            self.staging.store(value_sum[...], d_value, *where)
-            self.staging.store(key_sum[...] * self.inputs.softmax.scale(job.batch), d_key, *where)
+            jobs.store(self.staging, value_sum[...], d_value, *where)
+            jobs.store(self.staging, key_sum[...] * self.inputs.softmax.scale(job.batch), d_key, *where)
             return first_step + jobs.steps(job), late
 
         def with_sums(turn: jax.Array, carry: Any) -> Any:

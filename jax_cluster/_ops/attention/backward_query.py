@@ -45,13 +45,9 @@ class Plan:
     value_width: int
 
     @property
-    def is_narrow(self) -> bool:
-        """Then there is room for two consumers, and for Q and dO in their registers."""
-        return max(self.key_width, self.value_width) <= 2 * PANEL
-
-    @property
     def consumers(self) -> int:
-        return 2 if self.is_narrow else 1
+        """As many as shared memory has room for."""
+        return 2 if max(self.key_width, self.value_width) <= 2 * PANEL else 1
 
     @property
     def query_tile(self) -> int:
@@ -134,15 +130,12 @@ class _Consumer:
         )
         self.rings.queries.wait(turn)
         self.rings.d_outputs.wait(turn)
-        held = [_load(panels) for panels in self.rows(0)] if self.plan.is_narrow else None
-        if held:
-            self.release_rows(turn)
 
         def accumulate(total: Ref) -> jax.Array:
             @pl.loop(0, job.steps)
             def _(i: jax.Array) -> None:
                 place, step = Place(job.batch, job.head, row, job.spans.start + i), first_step + i
-                self.step(job, place, step, held or self.rows(opaque_zero(step)), (levels, offsets), total)
+                self.step(job, place, step, self.rows(opaque_zero(step)), (levels, offsets), total)
 
             return total[...]
 
@@ -154,23 +147,20 @@ class _Consumer:
         @pl.when(first_row >= 0)
         def _() -> None:
             if self.d_scale is not None:
-                dots = row_dots(held[0] if held else _load(self.rows(0)[0]), split_columns(total, PANEL))
+                query = [plgpu.load(panel, layout=MATRIX) for panel in self.rows(0)[0]]
+                dots = row_dots(query, split_columns(total, PANEL))
                 write(self.d_scale.at[job.batch, job.head, pl.ds(row, ROWS)], dots)
             self.staging.store(
                 total * self.inputs.softmax.scale(job.batch), self.d_query, job.batch, row, job.head
             )
 
-        if not held:
-            self.release_rows(turn)
+        plgpu.commit_smem()  # Orders our reads before the TMA that refills the slots.
+        self.rings.queries.release(turn)
+        self.rings.d_outputs.release(turn)
         return first_step + job.steps
 
     def rows(self, slot: Index) -> list[list[Ref]]:
         return [ring.panels(slot, self.warpgroup) for ring in (self.rings.queries, self.rings.d_outputs)]
-
-    def release_rows(self, turn: jax.Array) -> None:
-        plgpu.commit_smem()  # Orders our reads before the TMA that refills the slots.
-        self.rings.queries.release(turn)
-        self.rings.d_outputs.release(turn)
 
     def step(self, job: Job, place: Place, step: jax.Array, rows: Any, statistics: Any, total: Ref) -> None:
         (query, d_output), (_, _, keys, values) = rows, self.rings
@@ -194,7 +184,3 @@ class _Consumer:
         keys.weigh(total, d_scores.astype(self.d_query.dtype), slot)
         plgpu.wgmma_wait(0)
         keys.release(step)
-
-
-def _load(panels: list[Ref]) -> list[jax.Array]:
-    return [plgpu.load(panel, layout=MATRIX) for panel in panels]

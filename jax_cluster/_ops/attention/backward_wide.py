@@ -67,11 +67,11 @@ def _kernel(inputs: Inputs, d_bias: Ref, d_key: Ref, d_value: Ref, *scratch: Any
     jobs = KeyJobs(inputs, rings)
 
     def store_value(total: jax.Array, job: Job) -> None:
-        Staging(value_staging, 0).store(total, d_value, job.batch, job.row, job.head)
+        jobs.store(Staging(value_staging, 0), total, d_value, job.batch, job.row, job.head)
 
     def store_key(total: jax.Array, job: Job) -> None:
         total *= inputs.softmax.scale(job.batch)
-        Staging(exchange.key_staging, 0).store(total, d_key, job.batch, job.row, job.head)
+        jobs.store(Staging(exchange.key_staging, 0), total, d_key, job.batch, job.row, job.head)
 
     def consume(warpgroup: jax.Array) -> None:
         jobs.open(warpgroup)

@@ -68,7 +68,6 @@ class Plan:
     query_stages: int
     key_splits: int
     pairs: Pairs
-    holds_queries: bool  # In registers.
 
     @property
     def consumers(self) -> int:
@@ -108,13 +107,9 @@ def forward_plan(operands: Operands, options: Options) -> Plan:
         is_heaviest = (*widths, query_tile) == (128, 128, 128)
         multicast = wants_same_tiles and is_heaviest and key_splits == 1 and steps >= _STEPS_OF_LONG_JOB
 
-    # Q as wgmma's register operand spares shared memory a quarter of its traffic, but delays a job's start.
-    spare = _spare_registers(query_tile, key_tile, widths[1]) - widths[0] // 4
-    holds_queries = steps >= _STEPS_OF_LONG_JOB and spare >= (48 if operands.bias is None else 80)
-
     shape = functools.partial(Plan, *widths, query_tile, key_tile)
     plans = [
-        shape(stages, query_stages, key_splits, pairs if multicast else Pairs.NONE, holds_queries)
+        shape(stages, query_stages, key_splits, pairs if multicast else Pairs.NONE)
         for query_stages in (2, 1)
         for stages in ([config.stages] if config.stages else [4, 3, 2])
     ]

@@ -57,7 +57,6 @@ class _Inputs(NamedTuple):
 class _Carry(NamedTuple):
     """What a step hands to the next."""
 
-    held_queries: Any  # The panels of Q, if the plan keeps them in registers.
     weights: jax.Array  # Their output product is still due.
     level: jax.Array  # [64]
     sums: jax.Array  # [64, 8]: each thread keeps its own part of a row's sum until the end.
@@ -175,26 +174,18 @@ class _Consumer:
         """A job's first step, which also completes the previous job's output."""
         block, job = self.block, self.block.job(turn)
         block.queries.wait(turn)
-        held = None
-        if block.plan.holds_queries:
-            held = [plgpu.load(panel, layout=MATRIX) for panel in self.query_panels(turn)]
         place = self.place(job, 0)
-        scores = block.inputs.mask.apply(
-            self.start_step(turn, job, place, held, step, pending), place, job.spans
-        )
+        scores = block.inputs.mask.apply(self.start_step(turn, job, place, step, pending), place, job.spans)
         level = self.softmax.highest_level(scores, self.softmax.lowest_level())
         weights, sums = self.end_step(step, scores, level, pending)
-        if block.plan.holds_queries:
-            plgpu.commit_smem()  # Orders our reads before the TMA that refills the slot.
-            block.queries.release(turn)
-        return _Carry(held, weights, level, sums)
+        return _Carry(weights, level, sums)
 
     def further_step(
         self, turn: jax.Array, job: Job, first_step: jax.Array, i: jax.Array, carry: _Carry
     ) -> _Carry:
         step, softmax = first_step + i, self.softmax
         place = self.place(job, i)
-        scores = self.start_step(turn, job, place, carry.held_queries, step, carry.weights)
+        scores = self.start_step(turn, job, place, step, carry.weights)
         # Before the mask's branch, so that it runs under a soft cap's tanh.
         rises = softmax.outgrows(scores, carry.level)
         scores = self.block.inputs.mask.apply(scores, place, job.spans)
@@ -208,7 +199,7 @@ class _Consumer:
         self.accumulator[...], earlier = lax.cond(
             rises, rescale, lambda x: x, [self.weighted_values(), carry.sums]
         )
-        return _Carry(carry.held_queries, weights, level, earlier + sums)
+        return _Carry(weights, level, earlier + sums)
 
     def run_job(self, turn: jax.Array, state: tuple[jax.Array, _Carry]) -> tuple[jax.Array, _Carry]:
         (first_step, carry), job = state, self.block.job(turn)
@@ -232,9 +223,6 @@ class _Consumer:
         self.accumulator[...] = plgpu.layout_cast(jnp.zeros(self.accumulator.shape, jnp.float32), MATRIX)
         return step, following
 
-    def query_panels(self, turn: jax.Array) -> list[Ref]:
-        return self.block.queries.panels(self.block.queries.slot(turn), self.warpgroup)
-
     def weighted_values(self) -> jax.Array:
         return plgpu.wgmma_accumulator_load(self.accumulator, wait_n=None)
 
@@ -247,16 +235,13 @@ class _Consumer:
             job.batch, job.head, jnp.maximum(job.row + self.warpgroup * ROWS, 0), job.spans.start + i
         )
 
-    def start_step(
-        self, turn: jax.Array, job: Job, place: Place, held_queries: Any, step: jax.Array, pending: Any
-    ) -> jax.Array:
+    def start_step(self, turn: jax.Array, job: Job, place: Place, step: jax.Array, pending: Any) -> jax.Array:
         """One key tile's scores, unmasked. The output product of the `pending` weights is left in flight."""
         block = self.block
 
         def multiply(products: Ref) -> jax.Array:
-            dot_rows(
-                products, held_queries or self.query_panels(turn), block.keys.panels(block.keys.slot(step))
-            )
+            queries = block.queries.panels(block.queries.slot(turn), self.warpgroup)
+            dot_rows(products, queries, block.keys.panels(block.keys.slot(step)))
             if pending is not None:
                 self.start_output_product(step - 1, pending)
             self.turns.give()
@@ -266,8 +251,7 @@ class _Consumer:
         self.turns.take()
         products = pl.run_scoped(multiply, plgpu.ACC((ROWS, block.plan.key_tile), jnp.float32))
         block.keys.release(step)
-        if held_queries is None:
-            pl.when(place.column_tile + 1 == job.spans.stop)(lambda: block.queries.release(turn))
+        pl.when(place.column_tile + 1 == job.spans.stop)(lambda: block.queries.release(turn))
         return self.softmax.scores(products, bias, place)[0]
 
     def end_step(

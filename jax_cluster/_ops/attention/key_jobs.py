@@ -15,8 +15,9 @@ from jax_cluster._ops.attention import statistics
 from jax_cluster._ops.attention.gradients import Inputs
 from jax_cluster._ops.attention.mask import Place
 from jax_cluster._ops.attention.schedule import Job
-from jax_cluster._ops.attention.tiles import PANEL, TileRing, Tiles, entry
+from jax_cluster._ops.attention.tiles import PANEL, ROWS, Staging, TileRing, Tiles, entry, round_up, write
 from jax_cluster.primitives.scalar import Index, unsigned_divmod
+from jax_cluster.primitives.smem import Ref
 
 
 class Sums(NamedTuple):
@@ -48,11 +49,23 @@ class KeyJobs:
 
     @staticmethod
     def results(inputs: Inputs) -> list[jax.ShapeDtypeStruct]:
-        """dK and dV, with a head for each of the schedule's."""
-        arrays = inputs.key.array, inputs.value.array
-        return [
-            jax.ShapeDtypeStruct((*x.shape[:2], inputs.schedule.heads, x.shape[3]), x.dtype) for x in arrays
-        ]
+        """dK and dV. If jobs serve parts of groups, these are float32 parts, in whole tiles."""
+        arrays, tiling, heads = (
+            (inputs.key.array, inputs.value.array),
+            inputs.mask.tiling,
+            inputs.schedule.heads,
+        )
+        if heads == inputs.key.array.shape[2]:
+            return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
+        shape = tiling.batch, round_up(tiling.rows, tiling.row_tile), heads
+        return [jax.ShapeDtypeStruct((*shape, x.shape[3]), jnp.float32) for x in arrays]
+
+    @staticmethod
+    def store(staging: Staging, total: jax.Array, result: Ref, batch: Index, row: Index, head: Index) -> None:
+        if result.dtype == jnp.float32:
+            write(result.at[batch, pl.ds(row, ROWS), head], total[:, : result.shape[3]])
+        else:
+            staging.store(total, result, batch, row, head)
 
     def __init__(self, inputs: Inputs, scratch: Any) -> None:
         *rings, d_outputs, per_query = scratch

@@ -216,8 +216,12 @@ def _panel_columns(panel: Index) -> Any:
     return pl.ds(jnp.asarray(panel * PANEL), PANEL)  # Pallas refuses static slices that overhang the array.
 
 
-def dot_rows(accumulator: Ref, left: Sequence[Any], right: Sequence[Ref]) -> int:
-    """Starts `accumulator += left @ right.T`, and returns the number of wgmma groups that it took."""
+def dot_rows(accumulator: Ref, left: Sequence[Ref], right: Sequence[Ref]) -> int:
+    """Starts `accumulator += left @ right.T`, and returns the number of wgmma groups that it took.
+
+    `left` stays in shared memory. Held in registers across a loop it would be a little faster, but ptxas 13.0 can
+    then give those registers to a later wgmma's operand, and the results are silently wrong.
+    """
     for left_panel, right_panel in zip(left, right, strict=True):
         plgpu.wgmma(accumulator, left_panel, right_panel.transpose((1, 0)))
     return len(right)
