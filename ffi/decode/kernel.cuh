@@ -29,11 +29,6 @@ static_assert(sizeof(Control) <= kControlBytes);
 // The last warpgroup's warps.
 enum Helper { kKeys, kValues, kLaterSegments, kFirstTiles };
 
-__device__ inline Share AwaitShare(const Control& control) {
-  SyncNamed(kShareFound, kPlanningThreads + 32 * kFirstTiles);
-  return control.placement.share;
-}
-
 __device__ inline void Help(const Pools& pools, const Params& p, Control& control, Ring ring, int helper) {
   const int lane = threadIdx.x % 32;
   if (helper <= kValues) PrefetchTensorMap(pools.maps[helper]);
@@ -42,11 +37,11 @@ __device__ inline void Help(const Pools& pools, const Params& p, Control& contro
     if (helper == kValues && lane == 0) control.received.Init(1), FenceBarrierInit();
     ClusterArriveRelaxed();
   }
-  if (helper == kFirstTiles) {
-    if (p.tiling.prefetch_tiles && !p.after_append) PrefetchFirstTiles(p, pools, blockIdx.x);
-    return;
-  }
-  const Share share = AwaitShare(control);
+  FirstTiles first_tiles;
+  if (helper == kFirstTiles && p.tiling.prefetch_tiles && !p.after_append) first_tiles.Find(p, blockIdx.x);
+  AwaitShare<kAttendThreads>(p);
+  if (helper == kFirstTiles) return first_tiles.Prefetch(p, pools);
+  const Share share = control.placement.share;
   if (share.IsEmpty()) return;
   WaitForPreviousKernel();
   if (helper == kLaterSegments) return PrefetchLaterSegments(p, share);
@@ -72,8 +67,9 @@ __device__ void Attend(const Pools& pools, const Params& p) {
   } else {
     if (tiling.clustered) ClusterArriveRelaxed();
     if (warp >= 4) PrefetchTable(p, threadIdx.x - 128);
-    FindShare(p, control.placement);
-    const Share share = AwaitShare(control);
+    FindShare<kAttendThreads>(p, control.placement);
+    SyncNamed(kShareFound, kAttendThreads);
+    const Share share = control.placement.share;
     GrowRegistersTo<kConsumerRegisters>();
     const Exchange<kDim> exchange(p, reinterpret_cast<float*>(shared + InboxOffset(p)), control.received);
     WaitForPreviousKernel();

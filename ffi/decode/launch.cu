@@ -37,7 +37,7 @@ JAX_CLUSTER_DECODE_VARIANTS(JAX_CLUSTER_DEFINE_KERNEL)
 extern "C" __global__ void __maxnreg__(kMergeRegisters)
     jax_cluster_decode_merge(const __grid_constant__ Params p) {
   __shared__ Placement placement;
-  FindShare(p, placement);
+  FindShare<kMergeThreads>(p, placement);
   __syncthreads();
   MergeSlice(p, placement);
 }
@@ -50,7 +50,9 @@ extern "C" __global__ void __launch_bounds__(kAppendThreads + 32)
   if (threadIdx.x < kAppendThreads) {
     Append(p, append);
   } else if (int(blockIdx.x) < p.tiling.blocks) {
-    PrefetchFirstTiles(p, pools, blockIdx.x);
+    FirstTiles tiles;
+    tiles.Find(p, blockIdx.x);
+    tiles.Prefetch(p, pools);
   }
 }
 

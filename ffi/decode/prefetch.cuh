@@ -8,19 +8,29 @@ namespace jax_cluster::decode {
 // Memory would idle while a call plans and, in a step, appends. So a warp of the call's first kernel brings
 // into L2 the tiles with which `block` would start if all lengths were equal. If they are not, another block
 // needs those tiles. L2 sees the appended tokens whether they are written earlier or later.
-__device__ inline void PrefetchFirstTiles(const Params& p, const Pools& pools, int block) {
-  const Share share = StaticShare(p, block);
-  // A block's only few tiles are loaded as early as they would be prefetched.
-  if (p.tiling.block_units == 1 && share.last - share.first <= 2 * p.tiling.prefetch_tiles) return;
-  const int layer = LayerOf(p, share.sequence.index);
-  const int last = min(share.last, share.first + p.tiling.prefetch_tiles);
-  const int copy = CopyOfTile(p.tiling, share.sequence, share.first) + threadIdx.x % 32;
-  if (copy >= CopyOfTile(p.tiling, share.sequence, last)) return;
-  const int page = PoolPage(p, layer, EntryOfCopy(p, share.sequence, copy));
-  if (page == kNoPage) return;
-  const int at[] = {0, TokenInPage(p, copy), 0, share.FirstHead(p.tiling), page};
-  for (const CUtensorMap& pool : pools.maps) TmaPrefetch(pool, at, CachePolicy(p.tiling));
-}
+class FirstTiles {
+ public:
+  // Starts the look-up of this lane's copy, without waiting for it.
+  __device__ void Find(const Params& p, int block) {
+    const Share share = StaticShare(p, block);
+    // A block's only few tiles are loaded as early as they would be prefetched.
+    if (p.tiling.block_units == 1 && share.last - share.first <= 2 * p.tiling.prefetch_tiles) return;
+    const int last = min(share.last, share.first + p.tiling.prefetch_tiles);
+    layer_ = LayerOf(p, share.sequence.index), head_ = share.FirstHead(p.tiling);
+    copy_ = CopyOfTile(p.tiling, share.sequence, share.first) + threadIdx.x % 32;
+    if (copy_ < CopyOfTile(p.tiling, share.sequence, last)) entry_ = EntryOfCopy(p, share.sequence, copy_);
+  }
+
+  __device__ void Prefetch(const Params& p, const Pools& pools) const {
+    const int page = PoolPage(p, layer_, entry_);
+    if (page == kNoPage) return;
+    const int at[] = {0, TokenInPage(p, copy_), 0, head_, page};
+    for (const CUtensorMap& pool : pools.maps) TmaPrefetch(pool, at, CachePolicy(p.tiling));
+  }
+
+ private:
+  int layer_ = 0, head_ = 0, copy_ = 0, entry_ = kNoPage;
+};
 
 // Lets the miss on the table overlap the one on the length, where a block knows its sequence at once.
 __device__ inline void PrefetchTable(const Params& p, int thread) {

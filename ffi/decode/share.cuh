@@ -18,17 +18,20 @@ struct Placement {
   int warp_tiles[kConsumerWarps];
 };
 
-// The block's first kPlanningThreads threads call it; sync before reading the placement. Warps without
-// sequences keep out of the way, because this is on the path to the first load.
-__device__ inline void FindShare(const Params& p, Placement& placement) {
-  if (p.tiling.splits) {
-    if (threadIdx.x == 0) placement.share = StaticShare(p, blockIdx.x);
-    return;
-  }
+// For the threads of a block that do not plan: joins the sync within FindShare, and the one after it.
+template <int kBlockThreads>
+__device__ void AwaitShare(const Params& p) {
+  if (!p.tiling.splits) SyncNamed(kTilesCounted, kBlockThreads);
+  SyncNamed(kShareFound, kBlockThreads);
+}
+
+// Warps without sequences keep out of the way, because this is on the path to the first load.
+template <int kBlockThreads>
+__device__ void ShareOutTiles(const Params& p, Placement& placement) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, batch = p.shape.batch;
   const int per_thread = (uint32_t(batch) + kPlanningThreads - 1) / kPlanningThreads;
   const int first = threadIdx.x * per_thread;
-  if (32 * warp * per_thread >= batch) return SyncNamed(kTilesCounted, kPlanningThreads);
+  if (32 * warp * per_thread >= batch) return SyncNamed(kTilesCounted, kBlockThreads);
 
   const Sequence sequence(p, min(first, batch - 1));
   int mine = first < batch ? TilesOf(p, sequence) : 0;
@@ -40,7 +43,7 @@ __device__ inline void FindShare(const Params& p, Placement& placement) {
     if (lane >= distance) through += below;
   }
   if (lane == 31) placement.warp_tiles[warp] = through;
-  SyncNamed(kTilesCounted, kPlanningThreads);
+  SyncNamed(kTilesCounted, kBlockThreads);
 
   const int warp_tiles =
       lane < kConsumerWarps && 32 * lane * per_thread < batch ? placement.warp_tiles[lane] : 0;
@@ -51,6 +54,16 @@ __device__ inline void FindShare(const Params& p, Placement& placement) {
   if (0 <= offset && offset < mine) {
     placement.share = ShareAt(p, sequence, offset, count);
     placement.total_tiles = total;
+  }
+}
+
+// The block's first kPlanningThreads threads call it, and then sync the block before reading the result.
+template <int kBlockThreads>
+__device__ void FindShare(const Params& p, Placement& placement) {
+  if (!p.tiling.splits) {
+    ShareOutTiles<kBlockThreads>(p, placement);
+  } else if (threadIdx.x == 0) {
+    placement.share = StaticShare(p, blockIdx.x);
   }
 }
 
