@@ -99,21 +99,17 @@ def arguments(shape: Shape) -> tuple[jax.Array, KVCache, jax.Array, jax.Array | 
     return jax.device_put((query, KVCache(k, v, *scales, layout=shape.layout), lengths, table))
 
 
-def compiled(function: Callable[..., Any], *args: Any) -> Contender:
-    return jax.jit(function).lower(*args).compile(), args
-
-
 def peer(name: str, function: Callable[..., Any], *args: Any) -> dict[str, Contender]:
     """Empty if this machine's libraries refuse it."""
     try:
-        return {name: compiled(function, *args)}
+        return {name: timer.compiled(function, *args)}
     except (RuntimeError, ValueError, NotImplementedError) as error:
         print(f"skipping {name}: {str(error)[:200]}", flush=True)
         return {}
 
 
 def ours(*args: Any, **options: Any) -> Contender:
-    return compiled(functools.partial(decode_attention, implementation="kernel", **options), *args)
+    return timer.compiled(functools.partial(decode_attention, implementation="kernel", **options), *args)
 
 
 def our_step(shape: Shape) -> Contender:
@@ -134,7 +130,7 @@ def our_step(shape: Shape) -> Contender:
 
 def read_ceiling(cache: KVCache) -> Contender:
     """XLA's row sums of the same bytes."""
-    return compiled(
+    return timer.compiled(
         lambda *pools: sum(x.reshape(-1, 8192).sum(1, jnp.float32) for x in pools), cache.k, cache.v
     )
 

@@ -49,22 +49,18 @@ SHAPES = (
 )
 
 
-def compiled(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> tuple[Any, tuple[jax.Array]]:
-    return jax.jit(function).lower(x).compile(), (x,)
-
-
 def contenders(shape: Shape) -> dict[str, Any]:
     x = timer.normal(0, shape.input)
     row = {
-        "ours": compiled(shape.patches("kernel"), x),
-        "stacked slices": compiled(shape.patches("xla"), x),
-        "copy ceiling": compiled(
+        "ours": timer.compiled(shape.patches("kernel"), x),
+        "stacked slices": timer.compiled(shape.patches("xla"), x),
+        "copy ceiling": timer.compiled(
             jnp.invert, timer.normal(1, (shape.bytes // 8,), jnp.float32).view(jnp.int32)
         ),
     }
     if shape == CORE:
         layout = ("NHWC", "HWIO", "NHWC")
-        row["conv_general_dilated_patches"] = compiled(
+        row["conv_general_dilated_patches"] = timer.compiled(
             lambda x: lax.conv_general_dilated_patches(x, (3, 3), (1, 1), "SAME", dimension_numbers=layout), x
         )
     return row

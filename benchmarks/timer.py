@@ -4,7 +4,8 @@ import collections
 import contextlib
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import filelock
 import jax
@@ -22,6 +23,11 @@ def exclusive_gpu() -> Iterator[None]:
     """Keeps other benchmark processes from timing. Reentrant."""
     with _LOCK:
         yield
+
+
+def compiled(function: Callable[..., Any], *args: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """A contender, compiled now so that it need not hold the GPU to compile."""
+    return jax.jit(function).lower(*args).compile(), args
 
 
 def microseconds(contenders: _timing.Contenders, rounds: int = 5, calls: int = 5) -> dict[str, float]:

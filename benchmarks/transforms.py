@@ -36,8 +36,7 @@ def main() -> None:
     }
     rows = {
         label: {
-            name: (jax.jit(fn).lower(*args).compile(), args)
-            for name, fn in (("ours", batched), ("ours under vmap", mapped))
+            name: timer.compiled(fn, *args) for name, fn in (("ours", batched), ("ours under vmap", mapped))
         }
         for label, (batched, mapped, args) in calls.items()
     }
