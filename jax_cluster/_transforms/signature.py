@@ -3,6 +3,9 @@
 import dataclasses
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
+
 
 class Array(NamedTuple):
     name: str
@@ -36,3 +39,8 @@ class Signature:
 
     def size(self, axis: str) -> int:
         return max(array.size(axis) for array in self.arrays)
+
+
+def per_example(x: jax.Array, batch: int, *, keep_shared: bool = False) -> jax.Array:
+    """`x` with a leading entry for each example, as `Signature` assigns them. With `keep_shared`, a sole one stays."""
+    return x if len(x) == batch or (keep_shared and len(x) == 1) else jnp.repeat(x, batch // len(x), axis=0)

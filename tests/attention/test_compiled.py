@@ -53,7 +53,7 @@ def assert_pipelined(name, report):
         (
             (1, 512, 8, 8, 128, 32768),
             {"deterministic_gradients": True},
-            "splits3",
+            "parts4",
             ["64x128_keys", "128x64_queries"],
         ),
     ],

@@ -6,6 +6,7 @@ import jax
 import pytest
 
 from jax_cluster import AttentionConfig, _hardware
+from jax_cluster._ops.attention import config
 from tests.attention import cases
 from tests.attention.cases import Case
 from tests.attention.interpreter import interpreted
@@ -41,3 +42,10 @@ def small_chip(monkeypatch):
 @pytest.mark.parametrize("name", CASES)
 def test_kernels(name):
     cases.check(CASES[name], run=interpreted)
+
+
+@pytest.mark.parametrize("key_lengths", [(1300,), (50,), (0,)])
+def test_keys_split_among_blocks_that_are_no_cluster(key_lengths, monkeypatch):
+    monkeypatch.setattr(config, "_key_splits", lambda jobs, steps: (3, True))
+    case = Case(B=1, T=70, S=1400, N=1, K=1, H=40, key_lengths=key_lengths, sinks=True)
+    cases.check(case, run=interpreted, gradients=False)

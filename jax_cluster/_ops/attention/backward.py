@@ -15,6 +15,7 @@ from jax_cluster._ops.attention.operands import Operands, Options
 from jax_cluster._ops.attention.schedule import schedule
 from jax_cluster._ops.attention.softmax import Softmax
 from jax_cluster._ops.attention.tiles import PANEL, ROWS, STRIP, SUM_PANEL, Tokens, round_up
+from jax_cluster._transforms.signature import per_example
 
 
 def backward(
@@ -59,12 +60,12 @@ def backward(
     else:
         d_query, d_scale = _query_gradient(operands, options, d_output, prepared)
     if d_scale is not None:
-        live = None if lengths is None else jnp.arange(T) < _per_example(lengths, B)[:, None, None]
+        live = None if lengths is None else jnp.arange(T) < per_example(lengths, B)[:, None, None]
         d_scale = d_scale.sum(axis=(1, 2), where=live)
 
     d_sinks = d_bias = None
     if operands.sinks is not None:
-        sinks = _per_example(operands.sinks, B)[:, :, None]
+        sinks = per_example(operands.sinks, B)[:, :, None]
         d_sinks = jnp.where(residual == -jnp.inf, 0, jnp.exp(sinks - residual) * prepared.offsets[:, :, :T])
     if bias_shape is not None:
         d_bias = _bias_gradient(jax.freeze(sums.bias), operands.bias)
@@ -125,10 +126,6 @@ def _query_gradient(operands: Operands, options: Options, d_output: jax.Array, p
         bytes_per_head=2 * S * (H + value_dim) * K // N,
     )
     return backward_query.run(inputs, plan)
-
-
-def _per_example(x: jax.Array, batch: int) -> jax.Array:
-    return jnp.repeat(x, batch // len(x), axis=0)
 
 
 def _scale_parts(sums: jax.Array, query: jax.Array) -> jax.Array:

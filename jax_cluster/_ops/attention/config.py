@@ -22,6 +22,7 @@ _CHOICES = {
 }
 _BARRIER_BYTES = 1024
 _STEPS_OF_LONG_JOB = 16
+_STEPS_OF_GLOBAL_MERGE = 4  # What a merge through global memory takes beyond one within a cluster.
 _NARROW_SPEEDS = {128: 1.0, 192: 1.25, 256: 1.2}  # Of each query tile, for heads up to 64.
 # For each number of consumer warpgroups: the registers of the producer's threads, and of the consumers'.
 REGISTERS = {1: None, 2: (24, 240), 3: (32, 160), 4: (24, 112)}
@@ -67,6 +68,7 @@ class Plan:
     stages: int
     query_stages: int
     key_splits: int
+    merges_globally: bool  # The blocks that split the keys are no cluster.
     pairs: Pairs
 
     @property
@@ -87,7 +89,8 @@ class Plan:
     @property
     def name(self) -> str:
         cluster = "multicast" if self.pairs.axis else f"splits{self.key_splits}"
-        return f"{self.query_tile}x{self.key_tile}_stages{self.stages}_{cluster}"
+        sharing = f"parts{self.key_splits}" if self.merges_globally else cluster
+        return f"{self.query_tile}x{self.key_tile}_stages{self.stages}_{sharing}"
 
 
 def forward_plan(operands: Operands, options: Options) -> Plan:
@@ -97,9 +100,9 @@ def forward_plan(operands: Operands, options: Options) -> Plan:
     query_tile = config.query_tile or _query_tile(operands, max(widths))
     key_tile = config.key_tile or _key_tile(operands, max(widths), query_tile)
     steps = _longest_span(operands, options) // key_tile
-    key_splits = config.key_splits or (
-        1 if config.multicast else _key_splits(B * N * pl.cdiv(T, query_tile), steps)
-    )
+    key_splits, merges_globally = config.key_splits or 1, False
+    if not (config.key_splits or config.multicast):
+        key_splits, merges_globally = _key_splits(B * N * pl.cdiv(T, query_tile), steps)
 
     pairs, multicast = Pairs.for_group(N // K), config.multicast
     if multicast is None:  # It pays only in long jobs of the shape that loads most for its work.
@@ -109,7 +112,7 @@ def forward_plan(operands: Operands, options: Options) -> Plan:
 
     shape = functools.partial(Plan, *widths, query_tile, key_tile)
     plans = [
-        shape(stages, query_stages, key_splits, pairs if multicast else Pairs.NONE)
+        shape(stages, query_stages, key_splits, merges_globally, pairs if multicast else Pairs.NONE)
         for query_stages in (2, 1)
         for stages in ([config.stages] if config.stages else [4, 3, 2])
     ]
@@ -157,10 +160,18 @@ def _longest_span(operands: Operands, options: Options) -> int:
     return max(0, min(S, high - low + 2 * ROWS, T + high))
 
 
-def _key_splits(jobs: int, steps: int) -> int:
-    """As many as fit on the chip at once, and leave each block enough steps to pay for the merge."""
-    fitting = [size for size in range(2, 9) if jobs <= resident_clusters(target_device(), size)]
-    return max((size for size in fitting if steps >= 4 * size), default=1)
+def _key_splits(jobs: int, steps: int) -> tuple[int, bool]:
+    """As many as fit on the chip at once and have enough steps to pay for the merge, and whether it is global.
+
+    Clusters merge faster, but they have eight blocks at most, and large ones leave SMs idle.
+    """
+    device = target_device()
+    fitting = [size for size in range(2, 9) if jobs <= resident_clusters(device, size)]
+    clustered = max((size for size in fitting if steps >= 4 * size), default=1)
+    apart = max(1, min(device.sm_count // jobs, steps // 4))
+    if pl.cdiv(steps, apart) + _STEPS_OF_GLOBAL_MERGE < pl.cdiv(steps, clustered):
+        return apart, True
+    return clustered, False
 
 
 def obstacle(operands: Operands, options: Options) -> str | None:

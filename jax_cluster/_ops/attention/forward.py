@@ -67,8 +67,7 @@ class _Block(NamedTuple):
 
     plan: Plan
     inputs: _Inputs
-    output: Ref
-    residual: Ref
+    results: Any  # The output and the residual, or `split.Parts`.
     queries: TileRing
     keys: TileRing
     values: TileRing
@@ -95,9 +94,10 @@ def forward(operands: Operands, options: Options) -> tuple[jax.Array, jax.Array]
     dtype, plan = operands.query.dtype, forward_plan(operands, options)
     tiling = Tiling(B, N, T, S, plan.pairs.job_rows(plan.query_tile), plan.key_tile)
     mask, heads = Mask.of(operands, options, tiling), plan.pairs.job_heads(N)
-    cluster, clusters = plan.pairs.cluster, plan.pairs.resident
-    if plan.key_splits > 1:  # One job for each cluster, since the merge ends its pipeline.
-        cluster, clusters = {split.AXIS: plan.key_splits}, B * N * len(tiling.first_rows)
+    splits = {split.AXIS: plan.key_splits} if plan.key_splits > 1 else {}
+    merges_in_cluster = bool(splits) and not plan.merges_globally
+    # Blocks that split their keys take one job, since the merge ends their pipeline.
+    blocks = B * heads * len(tiling.first_rows) if splits else plan.pairs.resident
     inputs = _Inputs(
         query=Tokens.of(operands.query, None, plan.query_tile, B),
         key=Tokens.of(operands.key, operands.key_lengths, plan.key_tile, B),
@@ -106,36 +106,44 @@ def forward(operands: Operands, options: Options) -> tuple[jax.Array, jax.Array]
         mask=mask,
         softmax=Softmax.of(operands, options, tiling),
         schedule=schedule(
-            mask, heads=heads, blocks=clusters, bytes_per_head=2 * S * (H + value_dim) * K // heads
+            mask, heads=heads, blocks=blocks, bytes_per_head=2 * S * (H + value_dim) * K // heads
         ),
     )
     ring = functools.partial(TileRing.ring_scratch, dtype=dtype, consumers=plan.consumers)
     shared_ring = functools.partial(ring, plan.stages, plan.key_tile, cluster_axis=plan.pairs.axis)
-    output, residual = launch(
+    per_query = B, N, round_up(T, ROWS)
+    finished = jax.ShapeDtypeStruct((B, T, N, value_dim), dtype), jax.ShapeDtypeStruct(per_query, jnp.float32)
+    (results,) = launch(
         functools.partial(_kernel, plan),
         name=f"forward_{plan.name}",
         consumers=plan.consumers,
         blocks=inputs.schedule.blocks,
-        cluster=cluster,
-        results=(
-            jax.ShapeDtypeStruct((B, T, N, value_dim), dtype),
-            jax.ShapeDtypeStruct((B, N, round_up(T, ROWS)), jnp.float32),
-        ),
+        cluster=splits if merges_in_cluster else plan.pairs.cluster,
+        outer_grid=splits if plan.merges_globally else None,
+        results=[
+            split.Parts.types(plan.key_splits, per_query, plan.value_width)
+            if plan.merges_globally
+            else finished
+        ],
         scratch=(
             ring(plan.query_stages, plan.query_tile, plan.key_width, block_rows=ROWS),
             shared_ring(plan.key_width),
             shared_ring(plan.value_width, block_rows=ROWS if plan.value_width > PANEL else None),
             Staging.scratch(plan.consumers, dtype),
-            split.scratch(plan.consumers) if plan.key_splits > 1 else None,
+            split.scratch(plan.consumers) if merges_in_cluster else None,
         ),
     )(inputs)
+    if plan.merges_globally:
+        output, residual = results.merge(inputs.softmax, operands.sinks)
+        return output[:, :, :T, :value_dim].swapaxes(1, 2).astype(dtype), residual[:, :, :T]
+    output, residual = results
     return output, residual[:, :, :T]
 
 
-def _kernel(plan: Plan, inputs: _Inputs, output: Ref, residual: Ref, *scratch: Any) -> None:
+def _kernel(plan: Plan, inputs: _Inputs, results: Any, *scratch: Any) -> None:
     queries, keys, values, staging, merge = scratch
     keys, values = (TileRing(ring, plan.pairs.axis) for ring in (keys, values))
-    block = _Block(plan, inputs, output, residual, TileRing(queries), keys, values, staging, merge)
+    block = _Block(plan, inputs, results, TileRing(queries), keys, values, staging, merge)
     jobs, heads = (block.job, block.job_count), inputs.mask.tiling.heads
     run_roles(
         plan.consumers,
@@ -269,25 +277,24 @@ class _Consumer:
             plgpu.wgmma_wait(0)
             self.block.values.release(step - 1)
         # Without the barrier, the loops would carry float32.
-        return lax.optimization_barrier(weights.astype(self.block.output.dtype)), sum(strips[early:], sums)
+        rounded = lax.optimization_barrier(weights.astype(self.block.inputs.value.array.dtype))
+        return rounded, sum(strips[early:], sums)
 
     def finish(self, turn: jax.Array, carry: _Carry) -> None:
-        block, sinks = self.block, self.block.inputs.sinks
-        job = block.whole_job(turn)
+        block, plan, job = self.block, self.block.plan, self.block.whole_job(turn)
         row = job.row + self.warpgroup * ROWS
-
-        def write_results(weighted: jax.Array, level: jax.Array, total: jax.Array) -> None:
-            sink = None if sinks is None else sinks[entry(sinks, job.batch, block.output.shape[0]), job.head]
-            factor, log_sum = self.softmax.normalise(level, total, sink)
-            self.staging.store(
-                weighted * across(factor, weighted.shape[1]), block.output, job.batch, row, job.head
-            )
-            write(block.residual.at[job.batch, job.head, pl.ds(row, ROWS)], log_sum)
-
         partial, writes = (self.weighted_values(), carry.level, carry.sums.sum(axis=1)), row >= 0
-        if block.plan.key_splits > 1:
-            merger = split.Merger(
-                block.merge, self.staging, self.softmax, self.warpgroup, block.plan.key_splits
-            )
+        if block.merge is not None:
+            merger = split.Merger(block.merge, self.staging, self.softmax, self.warpgroup, plan.key_splits)
             partial, writes = merger.merge(job, *partial), writes & merger.is_owner
-        pl.when(writes)(lambda: write_results(*partial))
+        store = block.results.store if plan.merges_globally else self.store
+        pl.when(writes)(lambda: store(job, row, *partial))
+
+    def store(
+        self, job: Job, row: jax.Array, weighted: jax.Array, level: jax.Array, total: jax.Array
+    ) -> None:
+        (output, residual), sinks = self.block.results, self.block.inputs.sinks
+        sink = None if sinks is None else sinks[entry(sinks, job.batch, output.shape[0]), job.head]
+        factor, log_sum = self.softmax.normalise(level, total, sink)
+        self.staging.store(weighted * across(factor, weighted.shape[1]), output, job.batch, row, job.head)
+        write(residual.at[job.batch, job.head, pl.ds(row, ROWS)], log_sum)

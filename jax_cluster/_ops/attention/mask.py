@@ -27,6 +27,7 @@ from jax_cluster._ops.attention.tiles import (
     pad_to,
     round_up,
 )
+from jax_cluster._transforms.signature import per_example
 from jax_cluster.primitives.scalar import Index
 
 
@@ -156,7 +157,7 @@ class Mask:
         return Spans(*xp.broadcast_arrays(*fields))
 
     def _per_example(self, x: jax.Array) -> jax.Array:
-        return x if len(x) == 1 else jnp.repeat(x, self.tiling.batch // len(x), axis=0)
+        return per_example(x, self.tiling.batch, keep_shared=True)
 
     def _spans_of_limits(self, xp: Any) -> Spans:
         t = self.tiling

@@ -4,15 +4,14 @@ import jax
 import jax.numpy as jnp
 
 from jax_cluster._ops.attention.operands import Operands, Options
+from jax_cluster._transforms.signature import per_example
 
 
 def attention(operands: Operands, options: Options) -> tuple[jax.Array, jax.Array]:
     """The output [B, T, N, Hv] and the log-sum-exp [B, N, T]."""
     B, T, N, H = operands.query.shape
     _, S, K, value_dim = operands.value.shape
-    x = jax.tree.map(
-        lambda a: a if a.shape[0] in (1, B) else jnp.repeat(a, B // a.shape[0], axis=0), operands
-    )
+    x = jax.tree.map(lambda a: per_example(a, B, keep_shared=True), operands)
     wide = jnp.promote_types(x.query.dtype, jnp.float32)
     query = _zero_past(x.query, x.query_lengths).reshape(B, T, K, N // K, H)
     key, value = (jnp.broadcast_to(_zero_past(a, x.key_lengths), (B, *a.shape[1:])) for a in (x.key, x.value))

@@ -23,13 +23,15 @@ def launch(
     results: Any,
     scratch: Any,
     cluster: dict[str, int] | None = None,
+    outer_grid: dict[str, int] | None = None,
 ) -> Any:
+    grid = (outer_grid or {}) | {"block": blocks}
     return plgpu.kernel(
         kernel,
         out_type=results,
         scratch_types=scratch,
-        grid=(blocks,),
-        grid_names=("block",),
+        grid=tuple(grid.values()),
+        grid_names=tuple(grid),
         cluster=tuple((cluster or {}).values()),
         cluster_names=tuple(cluster or {}),
         num_threads=consumers + 1,

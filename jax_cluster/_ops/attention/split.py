@@ -1,7 +1,7 @@
-"""Cluster attention: the blocks of a cluster divide a job's keys, and merge through distributed shared memory."""
+"""Several blocks divide a job's keys. A cluster merges through its shared memory, and other blocks through XLA."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax_cluster._ops.attention.schedule import Job
 from jax_cluster._ops.attention.softmax import Softmax
 from jax_cluster._ops.attention.tiles import PANEL, PER_ROW, ROWS, Staging, across, split_columns, write
+from jax_cluster._transforms.signature import per_example
 from jax_cluster.primitives.cluster import cluster_sync
 from jax_cluster.primitives.scalar import unsigned_divmod
 
@@ -35,6 +36,41 @@ def share_of(job: Job, splits: int) -> Job:
     return job._replace(spans=job.spans._replace(start=start, stop=jnp.maximum(stop, start + 1)))
 
 
+def _weight_of_share(job: Job, splits: int) -> jax.Array:
+    """0 if this block only repeats a peer's tile, and otherwise 1."""
+    start, stop = _bounds(job, splits)
+    return jnp.where(start < stop, 1.0, 0.0)
+
+
+class Parts(NamedTuple):
+    """Each block's results in global memory, in float32 and not yet normalised."""
+
+    weighted: Any  # [split, B, N, T in whole tiles, value width]
+    level: Any  # [split, B, N, T in whole tiles]
+    total: Any
+
+    @classmethod
+    def types(cls, splits: int, per_query: tuple[int, ...], width: int) -> "Parts":
+        return cls(
+            *(jax.ShapeDtypeStruct((splits, *per_query, *rest), jnp.float32) for rest in ([width], [], []))
+        )
+
+    def store(
+        self, job: Job, row: jax.Array, weighted: jax.Array, level: jax.Array, total: jax.Array
+    ) -> None:
+        counts = _weight_of_share(job, self.level.shape[0])
+        for ref, value in zip(self, (weighted * counts, level, total * counts), strict=True):
+            write(ref.at[lax.axis_index(AXIS), job.batch, job.head, pl.ds(row, ROWS)], value)
+
+    def merge(self, softmax: Softmax, sinks: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+        """After the kernel: the output [B, N, T, width] and the log-sum-exp [B, N, T]."""
+        top = self.level.max(axis=0)
+        shrink = softmax.ratio(self.level, top)
+        sinks = None if sinks is None else per_example(sinks, len(top))[:, :, None]
+        factor, log_sum = softmax.normalise(top, (self.total * shrink).sum(axis=0), sinks)
+        return (self.weighted * (shrink * factor)[..., None]).sum(axis=0), log_sum
+
+
 class Merger:
     """Joins one warpgroup with its namesakes in the cluster. One of them, the owner, pulls the others' results."""
 
@@ -52,8 +88,7 @@ class Merger:
         self, job: Job, weighted: jax.Array, level: jax.Array, total: jax.Array
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The whole job's weighted values, level and sum of weights. Only the owner's are meaningful."""
-        start, stop = _bounds(job, self._splits)
-        counts = jnp.where(start < stop, 1.0, 0.0)
+        counts = _weight_of_share(job, self._splits)
         write(self._statistics.at[self._warpgroup, 0], level)
         write(self._statistics.at[self._warpgroup, 1], total * counts)
         cluster_sync(self._met)
@@ -82,9 +117,8 @@ class Merger:
     def _sum(self, panel: jax.Array) -> jax.Array:
         def pull(panel: jax.Array) -> jax.Array:
             total = sum(map(self._staging.read_strips, self._peers), panel)
-            self._staging.write_strips(
-                total
-            )  # Or the loads could sink past the last sync, and outlive the peer.
+            # Or the loads could sink past the last sync, and outlive the peer.
+            self._staging.write_strips(total)
             return total
 
         pl.when(~self.is_owner)(lambda: self._staging.write_strips(panel))

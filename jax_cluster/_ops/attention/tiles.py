@@ -16,6 +16,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jax_cluster._transforms.signature import per_example
 from jax_cluster.primitives.ring import Ring
 from jax_cluster.primitives.scalar import Index, unsigned_divmod
 from jax_cluster.primitives.smem import SWIZZLE_BYTES, Ref, tiled_smem
@@ -109,7 +110,7 @@ class Tokens:
         if lengths is None:
             return cls(array, None, None, batch)
         count = len(array) if len(lengths) == 1 else batch
-        lengths = jnp.repeat(lengths, count // len(lengths))
+        lengths = per_example(lengths, count)
         rows = (lengths // tile * tile)[:, None] + jnp.arange(tile)
         examples = jnp.arange(count)[:, None] // (count // len(array))
         tiles = array.at[examples, rows].get(mode="clip")

@@ -13,6 +13,7 @@ from jax_cluster._ops.attention import backward, forward, reference, tuning
 from jax_cluster._ops.attention.config import obstacle
 from jax_cluster._ops.attention.operands import Operands, Options
 from jax_cluster._transforms.sharding import sharded_like
+from jax_cluster._transforms.signature import per_example
 
 CHECKPOINT_NAMES = ("jax_cluster.attention_output", "jax_cluster.attention_residual")
 
@@ -87,9 +88,8 @@ attention.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)
 
 
 def _forward_kernel(operands: Operands, options: Options) -> _Results:
-    if cause := obstacle(
-        operands, options
-    ):  # A remembered config has not been through the interface's checks.
+    # A remembered config has not been through the interface's checks.
+    if cause := obstacle(operands, options):
         raise ValueError(cause)
     return _Results(*forward.forward(operands, options))
 
@@ -99,11 +99,9 @@ def _backward_kernel(x: BackwardOperands, options: Options, wants_bias: bool) ->
 
 
 def _backward_definition(x: BackwardOperands, options: Options, wants_bias: bool) -> _Gradients:
-    def per_example(a: jax.Array | None) -> jax.Array | None:
-        return None if a is None else jnp.repeat(a, len(x.output) // len(a), axis=0)
-
     p = x.primal
-    inputs = _Gradients(p.query, p.key, p.value, p.bias, per_example(p.scale), per_example(p.sinks))
+    scale, sinks = jax.tree.map(lambda y: per_example(y, len(x.output)), (p.scale, p.sinks))
+    inputs = _Gradients(p.query, p.key, p.value, p.bias, scale, sinks)
     wide = jax.tree.map(lambda y: y.astype(jnp.float32), inputs)
     (output, residual), pull_back = jax.vjp(
         lambda y: reference.attention(p._replace(**y._asdict()), options), wide

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
+from jax_cluster._transforms.signature import per_example
+
 
 class Operands(NamedTuple):
     """Arrays or None. All but the pools lead with a batch axis whose size divides the query's."""
@@ -49,14 +51,12 @@ class Options:
 
 def repeated(operands: Any, *, keep_shared: bool) -> Any:
     """With every batch axis as long as the first operand's. With `keep_shared`, those of size 1 may stay."""
-    batch = len(operands[0])
-    short = {
-        name: jnp.repeat(x, batch // len(x), axis=0)
+    batched = {
+        name: per_example(x, len(operands[0]), keep_shared=keep_shared and name not in ("key", "value"))
         for name, x in operands._asdict().items()
-        if x is not None and name not in ("k", "v") and len(x) != batch
-        if len(x) > 1 or not keep_shared or name in ("key", "value")
+        if x is not None and name not in ("k", "v")
     }
-    return operands._replace(**short)
+    return operands._replace(**batched)
 
 
 def pool_axes(page_table: Any, layout: str) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from jax_cluster._ops.matmul.operands import FLOAT8_DTYPES, Operands, Options, Results
+from jax_cluster._transforms.signature import per_example
 
 
 def accumulator_dtype(dtype: np.dtype) -> np.dtype:
@@ -118,4 +119,4 @@ def epilogue(totals: list[jax.Array], operands: Operands, options: Options) -> R
 def _over_whole_batch(operands: Operands) -> Operands:
     """Under `vmap` an operand's batch may be any divisor of the whole, which does not broadcast by itself."""
     batch = operands.batch_shape[0]
-    return jax.tree.map(lambda x: x if len(x) in (1, batch) else jnp.repeat(x, batch // len(x), 0), operands)
+    return jax.tree.map(lambda x: per_example(x, batch, keep_shared=True), operands)
