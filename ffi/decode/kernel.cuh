@@ -59,7 +59,8 @@ __device__ void Attend(const Pools& pools, const Params& p) {
   const Tiling& tiling = p.tiling;
   const Ring ring(tiling, control.ring, address + kControlBytes);
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
-  LaunchDependents();
+  // Only our own kernel may start early. XLA's take their operands for constants, whose loads need not wait.
+  if (PartialCount(tiling)) LaunchDependents();
 
   if (warp >= kConsumerWarps) {
     ShrinkRegistersTo<kProducerRegisters>();

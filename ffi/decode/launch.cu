@@ -156,7 +156,7 @@ std::string Launch(const Params& p, const AppendParams* append, cudaStream_t str
   const Grid grid = {dim3(tiling.blocks), kAttendThreads, SharedBytes(p), p.after_append,
                      tiling.clustered ? unsigned(tiling.splits) : 0};
   JAX_CLUSTER_TRY(Enqueue(attend, grid, stream, pools, p));
-  if (tiling.splits != 1 && !tiling.clustered) {
+  if (PartialCount(tiling)) {
     // One block fits beside each of the attention kernel's. The others start as SMs free up.
     const dim3 blocks(tiling.blocks, Clamp(PartialFloats(p) / (4 * kMergeThreads), 1, 4));
     JAX_CLUSTER_TRY(PreferSharedMemory(jax_cluster_decode_merge));
