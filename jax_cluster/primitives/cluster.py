@@ -5,7 +5,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_cluster._hardware import DeviceInfo
-from jax_cluster.primitives.ptx import cluster_fence
+from jax_cluster.primitives import ptx
 from jax_cluster.primitives.smem import Ref
 
 SMS_PER_GPC = 16
@@ -28,9 +28,11 @@ def cluster_sync(barrier: Ref) -> None:
 
     Nothing syncs a cluster at exit, so call it once more before leaving if a peer may still be reading.
     """
+    ptx.release_shared_memory()  # Mosaic's barriers have the scope of a block.
     plgpu.commit_smem()  # Syncs the warpgroup first: only a few of its threads arrive on the barrier.
     plgpu.barrier_arrive(barrier)
     plgpu.barrier_wait(barrier)
+    ptx.acquire_shared_memory()
 
 
 def cluster_sum(value: jax.Array, buffer: Ref, barrier: Ref, axis: str) -> jax.Array:
@@ -44,6 +46,6 @@ def cluster_sum(value: jax.Array, buffer: Ref, barrier: Ref, axis: str) -> jax.A
     parts = [plgpu.cluster_ref(buffer, {axis: rank})[...] for rank in range(lax.axis_size(axis))]
     # Or the reads could sink past the sync, to when a peer has exited.
     total = lax.optimization_barrier(sum(parts[1:], parts[0]))
-    cluster_fence()
+    ptx.cluster_fence()
     cluster_sync(barrier)
     return total

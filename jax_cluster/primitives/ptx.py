@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils as mosaic
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxlib.mlir.dialects import arith, vector
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, vector
 
 from jax_cluster.primitives.scalar import Index
 
@@ -78,14 +79,34 @@ def any_in_warp(flags: jax.Array) -> jax.Array:
     return vote(flags)
 
 
-def cluster_fence() -> None:
-    """Orders this warpgroup's earlier reads and writes before its later ones, as the whole cluster sees them."""
+def _order_memory(instructions: str) -> None:
+    """Without the clobber, LLVM may sink a load past them: to when a peer has exited, say."""
 
     @plgpu.inline_mgpu()
     def emit(_: object) -> None:
-        mosaic.inline_ptx("fence.acq_rel.cluster;", has_side_effects=True)
+        llvm.inline_asm(ir.Type.parse("!llvm.void"), [], instructions, "~{memory}", has_side_effects=True)
 
     emit()
+
+
+def cluster_fence() -> None:
+    """Orders this warpgroup's earlier reads and writes before its later ones, as the whole cluster sees them."""
+    _order_memory("fence.acq_rel.cluster;")
+
+
+def release_shared_memory() -> None:
+    """Widens the next arrival on a barrier from this block to its cluster, for this block's shared memory."""
+    _order_memory("fence.release.sync_restrict::shared::cta.cluster;")
+
+
+def acquire_shared_memory() -> None:
+    """Widens the last wait on a barrier likewise, for the shared memory of the whole cluster."""
+    _order_memory("fence.acquire.sync_restrict::shared::cluster.cluster;")
+
+
+def whole_cluster_sync() -> None:
+    """Meets every thread of the cluster that has not exited, and orders all their reads and writes."""
+    _order_memory("barrier.cluster.arrive.release.aligned; barrier.cluster.wait.acquire.aligned;")
 
 
 def async_proxy_fence() -> None:

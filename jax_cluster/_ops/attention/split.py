@@ -13,15 +13,14 @@ from jax_cluster._ops.attention.schedule import Job
 from jax_cluster._ops.attention.softmax import Softmax
 from jax_cluster._ops.attention.tiles import PANEL, PER_ROW, ROWS, Staging, across, split_columns, write
 from jax_cluster._transforms.signature import per_example
-from jax_cluster.primitives.cluster import cluster_sync
+from jax_cluster.primitives import ptx
 from jax_cluster.primitives.scalar import unsigned_divmod
 
 AXIS = "split"
 
 
 def scratch(consumers: int) -> Any:
-    met = plgpu.ClusterBarrier(collective_axes=(AXIS,), num_barriers=consumers)
-    return plgpu.SMEM((consumers, 3, ROWS), jnp.float32), met
+    return plgpu.SMEM((consumers, 2, ROWS), jnp.float32)
 
 
 def _bounds(job: Job, splits: int) -> tuple[jax.Array, jax.Array]:
@@ -72,13 +71,15 @@ class Parts(NamedTuple):
 
 
 class Merger:
-    """Joins one warpgroup with its namesakes in the cluster. One of them, the owner, pulls the others' results."""
+    """Joins one warpgroup with its namesakes in the cluster. One of them, the owner, pulls the others' results.
+
+    The syncs are those of the whole cluster, so every consumer must merge, and the producer must exit.
+    """
 
     def __init__(
         self, scratch: Any, staging: Staging, softmax: Softmax, warpgroup: jax.Array, splits: int
     ) -> None:
-        self._statistics, met = scratch
-        self._met, self._staging, self._softmax = met.at[warpgroup], staging, softmax
+        self._statistics, self._staging, self._softmax = scratch, staging, softmax
         self._warpgroup, self._splits = warpgroup, splits
         rank = lax.axis_index(AXIS)
         self._peers = [{AXIS: unsigned_divmod(rank + i, splits)[1]} for i in range(1, splits)]
@@ -91,7 +92,7 @@ class Merger:
         counts = _weight_of_share(job, self._splits)
         write(self._statistics.at[self._warpgroup, 0], level)
         write(self._statistics.at[self._warpgroup, 1], total * counts)
-        cluster_sync(self._met)
+        ptx.whole_cluster_sync()
         parts = [(level, total * counts), *map(self._statistics_of, self._peers)]
         top = level
         for other, _ in parts[1:]:
@@ -99,7 +100,6 @@ class Merger:
         total = functools.reduce(
             jnp.add, (part * self._softmax.ratio(its_level, top) for its_level, part in parts)
         )
-        write(self._statistics.at[self._warpgroup, 2], total)  # See `_sum`.
         weighted *= across(self._softmax.ratio(level, top) * counts, weighted.shape[1])
         return (
             jnp.concatenate([self._sum(panel) for panel in split_columns(weighted, PANEL)], axis=1),
@@ -116,13 +116,10 @@ class Merger:
 
     def _sum(self, panel: jax.Array) -> jax.Array:
         def pull(panel: jax.Array) -> jax.Array:
-            total = sum(map(self._staging.read_strips, self._peers), panel)
-            # Or the loads could sink past the last sync, and outlive the peer.
-            self._staging.write_strips(total)
-            return total
+            return sum(map(self._staging.read_strips, self._peers), panel)
 
         pl.when(~self.is_owner)(lambda: self._staging.write_strips(panel))
-        cluster_sync(self._met)
+        ptx.whole_cluster_sync()
         panel = lax.cond(self.is_owner, pull, lambda panel: panel, panel)
-        cluster_sync(self._met)  # A buffer, and its block, must outlast the owner's reads.
+        ptx.whole_cluster_sync()  # A buffer, and its block, must outlast the owner's reads.
         return panel

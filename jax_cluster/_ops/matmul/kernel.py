@@ -19,8 +19,8 @@ from jax_cluster._ops.matmul.epilogue import Chore, Epilogue, EpilogueScratch, S
 from jax_cluster._ops.matmul.operands import Operands
 from jax_cluster._ops.matmul.plan import PANEL, PRODUCER_REGISTERS, Plan
 from jax_cluster._ops.matmul.tiles import ALONG_M, ALONG_N, PART, WARPGROUP, Schedule, Tile
-from jax_cluster.primitives.cluster import cluster_sync
 from jax_cluster.primitives.open_ring import OpenRing
+from jax_cluster.primitives.ptx import whole_cluster_sync
 from jax_cluster.primitives.scalar import Index
 from jax_cluster.primitives.smem import SWIZZLE_BYTES, Ref, tiled_smem
 
@@ -38,7 +38,7 @@ class Scratch(NamedTuple):
     slots: Any  # The same bytes as `Slots` for TMA, as `Slots` for wgmma, and as the sums of a split tile.
     ring: Any
     epilogue: EpilogueScratch
-    split_barriers: Any  # For all the cluster's consumers, and for this block's.
+    ring_unused: Any  # With a split tile: all of this block's consumers have left the ring.
 
 
 def scratch_types(plan: Plan, operands: Operands) -> Scratch:
@@ -54,18 +54,15 @@ def scratch_types(plan: Plan, operands: Operands) -> Scratch:
         Slots(tiled_smem(*a) if plan.a_is_tiled else untiled(*a), untiled(*b)),
         Slots(tiled_smem(*a), tiled_smem(*b)),
     ]
-    split_barriers = None
+    ring_unused = None
     if plan.config.cluster_k > 1:
         views.append(plgpu.SMEM((*b_panels, plan.tile_m // _STRIP, PANEL, _STRIP), jnp.float32))
-        split_barriers = (
-            plgpu.ClusterBarrier(collective_axes=(PART,), num_arrivals=plan.consumers),
-            plgpu.Barrier(num_arrivals=plan.consumers),
-        )
+        ring_unused = plgpu.Barrier(num_arrivals=plan.consumers)
     copies = b_panels[0] * b_panels[1] + (1 if plan.a_is_tiled else len(plan.row_spans))
     sizes = {ALONG_M: plan.config.cluster_m, ALONG_N: plan.config.cluster_n}
     multicast = tuple(axis for axis, size in sizes.items() if size > 1)
     ring = OpenRing.barriers_across(multicast, plan.stages, consumers=plan.consumers, copies=copies)
-    return Scratch(plgpu.RefUnion(*views), ring, epilogue_scratch(plan, operands), split_barriers)
+    return Scratch(plgpu.RefUnion(*views), ring, epilogue_scratch(plan, operands), ring_unused)
 
 
 def kernel(
@@ -175,7 +172,7 @@ def consume_split_tile(
     plan: Plan, schedule: Schedule, ring: OpenRing, scratch: Scratch, epilogue: Epilogue
 ) -> None:
     """Each block of the cluster sums its part of K, then adds up its share of the rows in a fixed order."""
-    (_, slots, partial_sums), (parts_met, ring_unused) = scratch.slots, scratch.split_barriers
+    (_, slots, partial_sums), ring_unused = scratch.slots, scratch.ring_unused
     panels = [lax.axis_index(WARPGROUP) * plan.panels + panel for panel in range(plan.panels)]
     branches, strips, share = range(plan.problem.branches), plan.tile_m // _STRIP, plan.stored_rows // _STRIP
     # Where the strips do not divide evenly the last shares overlap, and both blocks store the same bits.
@@ -191,7 +188,7 @@ def consume_split_tile(
         for branch, x in enumerate(panel_sums):
             for strip in range(strips):
                 partial_sums[panel, branch, strip] = x[:, strip * _STRIP : (strip + 1) * _STRIP]
-    cluster_sync(parts_met)
+    whole_cluster_sync()  # The producers have exited, or soon will.
 
     def share_of(part: int, panel: jax.Array, branch: int) -> jax.Array:
         peer = plgpu.cluster_ref(partial_sums, {PART: part})
@@ -204,7 +201,7 @@ def consume_split_tile(
 
     totals = [[total(panel, branch) for branch in branches] for panel in panels]
     epilogue.finish(tile, totals, scalars, residuals)
-    cluster_sync(parts_met)  # A block's shared memory must outlive its peers' reads.
+    whole_cluster_sync()  # A block's shared memory must outlive its peers' reads.
 
 
 def multiply(
