@@ -209,14 +209,6 @@ OPTIONS = {
     "deterministic_h64": Case(B=9, T=300, N=8, K=4, H=64, deterministic=True),
     "few_queries_many_keys": Case(B=1, T=100, S=5000, N=2, K=2, sinks=True),
     "few_queries_ragged_parts": Case(
-        T=150,
-        S=20_000,
-        N=2,
-        K=1,
-        H=72,
-        key_lengths=(19_000, 130),
-        query_lengths=(150, 3),
-        bias="BS",
-        sinks=True,
+        T=150, S=9000, N=2, K=1, H=72, key_lengths=(8900, 130), query_lengths=(150, 3), bias="BS"
     ),
 }

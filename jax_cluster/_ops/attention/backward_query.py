@@ -92,7 +92,7 @@ def run(inputs: Inputs, plan: Plan) -> tuple[jax.Array, jax.Array | None]:
 
 def _kernel(plan: Plan, inputs: Inputs, d_query: Ref, d_scale: Ref, staging: Any, *scratch: Any) -> None:
     rings = _Rings(*map(TileRing, scratch))
-    count, heads = inputs.schedule.counts[lax.axis_index("block")], inputs.mask.tiling.heads
+    count, heads = inputs.schedule.count(lax.axis_index("block")), inputs.mask.tiling.heads
     job = functools.partial(inputs.schedule.job, lax.axis_index("block"))
 
     def consume(warpgroup: jax.Array) -> None:

@@ -22,7 +22,7 @@ _CHOICES = {
 }
 _BARRIER_BYTES = 1024
 _STEPS_OF_LONG_JOB = 16
-_STEPS_OF_GLOBAL_MERGE = 4  # What a merge through global memory takes beyond one within a cluster.
+_STEPS_OF_GLOBAL_MERGE = 2  # What a merge through global memory takes beyond one within a cluster.
 _NARROW_SPEEDS = {128: 1.0, 192: 1.25, 256: 1.2}  # Of each query tile, for heads up to 64.
 # For each number of consumer warpgroups: the registers of the producer's threads, and of the consumers'.
 REGISTERS = {1: None, 2: (24, 240), 3: (32, 160), 4: (24, 112)}

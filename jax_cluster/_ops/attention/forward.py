@@ -76,7 +76,7 @@ class _Block(NamedTuple):
 
     @property
     def job_count(self) -> jax.Array:
-        return self.inputs.schedule.counts[lax.axis_index("block")]
+        return self.inputs.schedule.count(lax.axis_index("block"))
 
     def whole_job(self, turn: Any) -> Job:
         return self.plan.pairs.share_of(

@@ -77,7 +77,7 @@ class KeyJobs:
 
     @property
     def count(self) -> jax.Array:
-        return self.inputs.schedule.counts[lax.axis_index("block")]
+        return self.inputs.schedule.count(lax.axis_index("block"))
 
     def job(self, turn: Index) -> Job:
         return self.inputs.schedule.job(lax.axis_index("block"), turn)

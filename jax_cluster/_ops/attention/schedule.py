@@ -40,12 +40,15 @@ class Schedule:
     """Holds arrays outside a kernel, and refs to them inside it."""
 
     heads: int = dataclasses.field(metadata={"static": True})
-    counts: Any  # [block]
+    counts: Any  # [block], and a 0: XLA would launch a kernel to fill an array of equal numbers.
     jobs: Any  # [block, turn, field]
 
     @property
     def blocks(self) -> int:
-        return self.counts.shape[0]
+        return self.jobs.shape[0]
+
+    def count(self, block: Index) -> jax.Array:
+        return self.counts[block]
 
     def job(self, block: Index, turn: Index) -> Job:
         batch, head, row, *spans, reverse = (self.jobs[block, turn, i] for i in range(self.jobs.shape[2]))
@@ -104,7 +107,7 @@ def schedule(
     row = tile * tiling.row_tile + int(tiling.first_rows[0])
     reverse = np.broadcast_to(np.arange(order.shape[1]) % 2 == 0 if alternates else in_step, order.shape)
     jobs = xp.concatenate([xp.stack([batch, head, row], axis=-1), spans_of_jobs, reverse[..., None]], axis=-1)
-    return Schedule(heads, counts.astype(np.int32), jobs.astype(np.int32))
+    return Schedule(heads, np.append(counts, 0).astype(np.int32), jobs.astype(np.int32))
 
 
 def _spans_of_groups(spans: Spans, groups: int) -> Spans:
