@@ -16,6 +16,7 @@ _ALIGNMENT = 1024  # Of every buffer in shared memory.
 _BARRIER_BYTES = 1024
 _BAND_COLUMNS = 2048  # A wave of tiles this wide is about square, so it reads the fewest bytes.
 _USEFUL_STAGES = 8
+_USEFUL_RING_BYTES = 160 << 10
 _MOST_STEPS_FOR_ALIGNMENT = 1.03
 _STEPS_TO_HIDE_TWO_LOADS = 10
 
@@ -139,6 +140,8 @@ class Plan:
         room = self.device.shared_memory_per_block - self._epilogue_bytes(*self._stagings[-1])
         # Few blocks need deep rings to keep the memory busy. With a block on every SM that only slows it down.
         depth = _USEFUL_STAGES * (2 if 2 * self.workers * self.cluster_size <= self.device.sm_count else 1)
+        if depth == _USEFUL_STAGES and self.tile_m <= PANEL:  # Memory bounds such thin tiles.
+            depth = min(depth, max(4, _USEFUL_RING_BYTES // self.stage_bytes))
         useful = min(depth, self.items * self.waves)
         return self.config.stages or max(2, min(useful, room // self.stage_bytes))
 
