@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_cluster import KVCache, decode_attention, decode_step
+from jax_cluster import AttentionConfig, KVCache, decode_attention, decode_step
 from tests.attention import cases as attention_cases
 from tests.attention import oracle as attention_oracle
 from tests.decode import cases as decode_cases
@@ -154,6 +155,50 @@ class Decode:
 
 
 @dataclasses.dataclass
+class Write:
+    """`KVCache.append` into a float8 pool, of small integers and with some slots out of range."""
+
+    batch: int
+    tokens: int
+
+    def function(self, implementation):
+        return KVCache.append
+
+    def draw(self, seed):
+        rng, pages = np.random.default_rng([5, seed]), -(-self.tokens // 16)
+        pool = np.full((self.batch * pages, 16, 3, 128), -16, jnp.float8_e4m3fn)
+        key, value = rng.integers(-8, 9, (2, self.batch, self.tokens, 3, 128)).astype(jnp.bfloat16)
+        slots = np.stack([rng.permutation(self.tokens + 40)[: self.tokens] - 20 for _ in range(self.batch)])
+        table = rng.permutation(len(pool)).reshape(self.batch, pages)
+        return KVCache(pool, pool), key, value, np.int32(slots), np.int32(table)
+
+    def check(self, arguments, results):
+        cache, key, value, slots, table = arguments
+        sequence, token = np.nonzero((slots >= 0) & (slots < 16 * table.shape[1]))
+        page, slot = np.divmod(slots[sequence, token], 16)
+        for pool, new, written in ((cache.k, key, results.k), (cache.v, value, results.v)):
+            expected = np.float32(pool)
+            expected[table[sequence, page], slot] = new[sequence, token]
+            np.testing.assert_array_equal(np.float32(written), expected)
+
+
+@dataclasses.dataclass
+class Together:
+    programs: list
+
+    def function(self, implementation):
+        functions = [program.function(implementation) for program in self.programs]
+        return lambda *arguments: [function(*x) for function, x in zip(functions, arguments, strict=True)]
+
+    def draw(self, seed):
+        return [program.draw(seed) for program in self.programs]
+
+    def check(self, arguments, results):
+        for program, *both in zip(self.programs, arguments, results, strict=True):
+            program.check(*both)
+
+
+@dataclasses.dataclass
 class Im2col:
     case: im2col_cases.Case
 
@@ -179,6 +224,8 @@ def every_kernel():
         "attention-h256": Attention(attention(H=256, causal=True)),
         "attention-masks": Attention(attention(mask="TS", bias="NTS", segments="packed", deterministic=True)),
         "attention-split": Attention(attention(B=1, T=70, S=3000, deterministic=True)),
+        "attention-parts": Attention(attention(B=1, T=70, S=13_000, N=1, sinks=True)),
+        "attention-multicast": Attention(attention(causal=True, config=AttentionConfig(multicast=True))),
         "matmul-multicast": Matmul(
             product(1500, 1504, 200, config=tiles(64, 128, cluster_n=2), extras="bias residual")
         ),
@@ -193,5 +240,18 @@ def every_kernel():
         "decode-short": Decode(decode(lengths=(700, 1, 70))),
         "decode-by-length": Decode(decode(lengths=(3000, 1, 70), capacity=20_000, tokens=4, mask="tree")),
         "decode-step": Decode(decode(capacity=20_000, cache_dtype=jnp.float8_e4m3fn, window=200), step=True),
+        "decode-write": Write(batch=3, tokens=70),
+        "decode-variants": Together(
+            [
+                Decode(decode(lengths=(150, 9), dim=dim, tokens=tokens, **dtypes))
+                for dtypes in (
+                    {},
+                    {"dtype": jnp.float16},
+                    {"cache_dtype": float8[0]},
+                    {"cache_dtype": jnp.int8},
+                )
+                for dim, tokens in itertools.product((64, 96, 128, 256), (1, 4))
+            ]
+        ),
         "im2col": Im2col(im2col_cases.Case((2, 19, 23, 64), (3, 3), padding="SAME")),
     }

@@ -1,4 +1,4 @@
-"""compute-sanitizer on every kernel. Run as a module, this file is the program that it watches."""
+"""compute-sanitizer on every kernel."""
 
 import os
 import pathlib
@@ -7,60 +7,52 @@ import shutil
 import subprocess
 import sys
 
-import jax
 import pytest
 
+from tests.trust import watched
 from tests.trust.programs import every_kernel
 
-GROUPS = {
-    "attention": "attention$|attention-h256",
-    "attention-options": "attention-(h64|masks|split)",
-    "matmul": "matmul",
-    "cuda": "decode|im2col",
-}
+TOOLS = ("memcheck", "racecheck", "synccheck")
+OPTIONS = (
+    "--error-exitcode=1",
+    "--report-api-errors=no",
+    "--kernel-name=kns=jax_cluster",
+    "--target-processes=application-only",
+    "--print-limit=4",
+)
 
 
-def test_the_groups_cover_every_kernel():
-    assert all(re.match("|".join(GROUPS.values()), name) for name in every_kernel())
+def run_watched(path, *watcher):
+    """Its output. The time limit makes a hang show how far it got."""
+    limit = "timeout", "--kill-after=5", os.environ.get("JAX_CLUSTER_SANITIZER_SECONDS", "150")
+    run = subprocess.run(
+        [*limit, *watcher, sys.executable, "-m", watched.__name__, path],
+        cwd=pathlib.Path(__file__).parents[2],
+        # With an allocation for each buffer, an access just outside one is noticed.
+        env=os.environ | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"},
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode == 0, f"{watcher[1:2]} gave {run.returncode}:\n{run.stdout}{run.stderr[-2000:]}"
+    return run.stdout
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tool", ["memcheck", "synccheck", "racecheck"])
-@pytest.mark.parametrize("group", GROUPS)
-def test_the_sanitizer_is_clean(group, tool):
+@pytest.mark.parametrize("name", every_kernel())
+def test_the_sanitizer_is_clean(name, tmp_path):
     sanitizer = shutil.which("compute-sanitizer") or pytest.skip("needs compute-sanitizer")
-    options = [
-        f"--tool={tool}",
-        "--error-exitcode=1",
-        "--report-api-errors=no",
-        "--kernel-name=kns=jax_cluster",
-    ]
-    command = [
-        *(
-            "timeout",
-            os.environ.get("JAX_CLUSTER_SANITIZER_SECONDS", "300"),
-        ),  # So that a hang shows where it is.
-        sanitizer,
-        *options,
-        "--print-limit=4",
-        sys.executable,
-        "-m",
-        "tests.trust.test_sanitizer",
-        GROUPS[group],
-    ]
-    # With an allocation for each buffer, an access just outside one is noticed.
-    environment = os.environ | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
-    run = subprocess.run(
-        command, cwd=pathlib.Path(__file__).parents[2], env=environment, capture_output=True, text=True
-    )
-    assert run.returncode == 0 and re.search(r"SUMMARY: 0 (errors|hazards)", run.stdout), (
-        run.stdout + run.stderr[-2000:]
-    )
+    program, path = every_kernel()[name], tmp_path / "program"
+    arguments = program.draw(0)
+    take_results = watched.save(path, program.function("kernel"), arguments)
+    for tool in TOOLS:
+        report = run_watched(path, sanitizer, f"--tool={tool}", *OPTIONS)
+        assert re.search(r"SUMMARY: 0 (errors|hazards)", report), report
+        program.check(arguments, take_results())
 
 
-if __name__ == "__main__":
-    for name, program in every_kernel().items():
-        if re.match(sys.argv[1], name):
-            print(name, flush=True)
-            arguments = program.draw(0)
-            program.check(arguments, jax.device_get(jax.jit(program.function("kernel"))(*arguments)))
+def test_a_saved_program_runs_in_another_process(tmp_path):
+    program, path = every_kernel()["decode-step"], tmp_path / "program"
+    arguments = program.draw(0)
+    take_results = watched.save(path, program.function("xla"), arguments)
+    run_watched(path)
+    program.check(arguments, take_results())
