@@ -1,6 +1,7 @@
 """The kernels against the accuracy rule, forward and backward."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -84,3 +85,22 @@ def test_nan_stays_in_its_own_sequence():
     for name, result in jax.jit(cases.function(case))(floats, arrays, cotangents).items():
         is_nan = np.isnan(np.float32(result)).reshape(case.B, -1)
         np.testing.assert_array_equal(is_nan.any(axis=1), np.arange(case.B) % 7 == 0, err_msg=name)
+
+
+def test_offsets_past_32_bits():
+    """One test, since each half takes up to 30 GB."""
+    check_repeated_past_32_bits(Case(B=7, T=128, S=64, N=8, K=1))
+    check_repeated_past_32_bits(Case(B=7, T=16, S=128, N=8, K=8))
+
+
+def check_repeated_past_32_bits(few):
+    """Seven examples repeat until an operand has more than 2**31 elements. No power of two is a period of that."""
+
+    def first_or_nan_unless_all_repeat_it(floats, arrays, cotangents):
+        repeats = 2**31 // max(x.size for x in floats.values()) + 2
+        floats, cotangents = jax.tree.map(lambda x: jnp.tile(x, (repeats, 1, 1, 1)), (floats, cotangents))
+        results = cases.function(few)(floats, arrays, cotangents)
+        runs = {name: x.reshape(repeats, few.B, *x.shape[1:]) for name, x in results.items()}
+        return {name: jnp.where((x == x[0]).all(), x[0], jnp.nan) for name, x in runs.items()}
+
+    cases.check(few, run=lambda _: jax.jit(first_or_nan_unless_all_repeat_it))

@@ -41,6 +41,11 @@ def test_kernels_use_tma_and_tensor_cores_and_do_not_spill():
     for name in attend:
         for instruction in "UTMALDG", "LDSM", "HMMA.16816.F32", "USETMAXREG":
             assert instruction in kernels[name], f"{name} has no {instruction}"
+        # A step's append kernel is nearly always done in time, so a missing wait would seldom show in a result.
+        assert kernels[name].count("ACQBULK") == 2, (
+            f"the producers and the consumers of {name} must both wait"
+        )
+        assert re.findall(r"(@\S+ +)?PREEXIT", kernels[name]) != [""], f"{name} lets any kernel start early"
 
 
 def test_the_plan_and_the_index_arithmetic_on_the_host(tmp_path):

@@ -64,6 +64,8 @@ def test_machine_code(name):
         assert report.name.startswith(("jax_cluster_matmul_", "jax_cluster_gated_matmul_"))
         assert "GMMA" in report.sass and "UTMALDG" in report.sass and "UTMASTG" in report.sass
         assert not report.serialized and not report.spilled_bytes, report
+        steps = list(report.steps())
+        assert steps and all(running <= started for started, running in steps), "a slot is released too early"
 
 
 def test_pairs_multicast_and_split_clusters_read_their_peers():

@@ -5,6 +5,7 @@ import ctypes
 import dataclasses
 import functools
 import importlib.util
+import math
 import os
 import pathlib
 import re
@@ -69,6 +70,20 @@ class KernelReport:
     log: str = dataclasses.field(repr=False)
     ptx: str = dataclasses.field(repr=False)
     sass: str = dataclasses.field(repr=False)
+
+    def steps(self):
+        """For each innermost loop with wgmmas: how many groups it starts, and how many of all may still be running
+        when it last arrives on a barrier. A slot that is released too early is rarely refilled in time to show.
+        """
+        loops = re.findall(r"(?s)(?=(\.L_x_\d+):(.*?)BRA (?:\w+, )?`\(\1\))", self.sass)
+        # A wait's slow path may lie past the kernel's exit, and jump back too.
+        bodies = [body for _, body in loops if "GMMA" in body and "EXIT" not in body]
+        for body in bodies:
+            if not any(other in body and other != body for other in bodies):
+                started = re.findall(r"GMMA.*gsb0", body)
+                tail = body[body.rindex(started[-1]) : body.rindex("SYNCS.ARRIVE")]
+                waits = re.findall(r"DEPBAR\.LE gsb0, 0x(\w+)", tail)
+                yield len(started), min((int(n, 16) for n in waits), default=math.inf)
 
 
 def kernel_reports(fn, *args):
