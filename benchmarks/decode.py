@@ -18,6 +18,7 @@ from jax_cluster import KVCache, decode_attention, decode_step
 Contender = tuple[Callable[..., Any], tuple[Any, ...]]
 
 FA3_SPLITS = (1, 2, 4, 16, 32)
+IN_GRAPH = {"xla_gpu_graph_min_graph_size": 1}  # XLA puts a model into a CUDA graph, but not a single call.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +58,7 @@ CORE = [
     uniform(256, 1024),
     Shape((65536,) + (1024,) * 63),
 ]
+SERVED = [uniform(8, 512), uniform(32, 4096)]
 VARIED = {  # Each has about 512 MiB of cache.
     "N/K/H 32/32/128": uniform(8, 4096, kv_heads=32),
     "N/K/H 64/8/64": uniform(64, 4096, heads=64, dim=64),
@@ -112,12 +114,16 @@ def ours(*args: Any, **options: Any) -> Contender:
     return timer.compiled(functools.partial(decode_attention, implementation="kernel", **options), *args)
 
 
-def our_step(shape: Shape) -> Contender:
+def our_step(shape: Shape, compiler_options: dict[str, Any] | None = None) -> Contender:
     query, cache, lengths, table = arguments(shape)
     key, value = (timer.normal(seed, (*query.shape[:2], shape.kv_heads, shape.dim)) for seed in (4, 5))
     angles = np.outer(np.arange(max(shape.lengths)), 1e4 ** -np.linspace(0, 1, shape.dim // 2))
     rope = jax.device_put((np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)))
-    step = jax.jit(functools.partial(decode_step, implementation="kernel"), donate_argnums=3)
+    step = jax.jit(
+        functools.partial(decode_step, implementation="kernel"),
+        donate_argnums=3,
+        compiler_options=compiler_options,
+    )
 
     def call() -> jax.Array:
         nonlocal cache
@@ -191,16 +197,25 @@ def quantized_row(shape: Shape) -> dict[str, Contender]:
     return {name: ours(*arguments(dataclasses.replace(shape, dtype=dtype))) for name, dtype in dtypes.items()}
 
 
-def serving_row(shape: Shape) -> dict[str, Contender]:
+def drafts_row(shape: Shape) -> dict[str, Contender]:
     query, *rest = arguments(shape)
     drafts = {tokens: timer.normal(3, (len(query), tokens, *query.shape[2:])) for tokens in (4, 16)}
     tree = np.eye(4, dtype=bool) | (np.arange(4) == 0)
     return {
         "ours": ours(query, *rest),
-        "ours step": our_step(shape),
         "ours 4 drafts": ours(drafts[4], *rest),
         "ours tree of 4": ours(drafts[4], *rest, draft_mask=tree),
         "ours 16 drafts": ours(drafts[16], *rest),
+    }
+
+
+def step_row(shape: Shape) -> dict[str, Contender]:
+    args, attend = arguments(shape), functools.partial(decode_attention, implementation="kernel")
+    return {
+        "ours": ours(*args),
+        "ours step": our_step(shape),
+        "ours in a graph": (jax.jit(attend, compiler_options=IN_GRAPH).lower(*args).compile(), args),
+        "ours step in a graph": our_step(shape, IN_GRAPH),
     }
 
 
@@ -229,19 +244,20 @@ def append_row(shape: Shape) -> dict[str, Contender]:
 
 
 TABLES = {
-    "core": ("One token, beside the peers", core_row, {shape.batch_label: shape for shape in CORE}),
-    "varied": ("Other heads and layouts, 512 MiB of cache", varied_row, VARIED),
+    "core": ("Decode, beside the peers", core_row, {shape.batch_label: shape for shape in CORE}),
+    "varied": ("Decode, other heads and layouts, 512 MiB of cache", varied_row, VARIED),
     "quantized": (
-        "8-bit caches",
+        "Decode, 8-bit caches",
         quantized_row,
         {f"{shape.batch_label}, 8 bits": shape for shape in (uniform(32, 4096), uniform(64, 8192))},
     ),
     "append": ("Appending a prompt", append_row, {"1 × 8192, append": uniform(1, 8192)}),
-    "serving": (
-        "Steps and draft tokens",
-        serving_row,
-        {f"{shape.batch_label}, serving": shape for shape in (uniform(8, 512), uniform(32, 4096))},
+    "step": (
+        "Decode, a step that rotates and appends",
+        step_row,
+        {f"{x.batch_label}, step": x for x in SERVED},
     ),
+    "drafts": ("Decode, draft tokens", drafts_row, {f"{x.batch_label}, drafts": x for x in SERVED}),
 }
 
 
