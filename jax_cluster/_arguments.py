@@ -37,3 +37,8 @@ def saturated_int32(name: str, value: Any) -> jax.Array:
 def is_static(value: Any) -> bool:
     """Whether `value` is one number known at trace time, as opposed to a JAX array."""
     return isinstance(value, int | float | np.generic | np.ndarray) and np.ndim(value) == 0
+
+
+def is_symbolic(*sizes: Any) -> bool:
+    """Whether `jax.export` has left any size open, so that it cannot be compared with a limit."""
+    return any(map(jax.export.is_symbolic_dim, sizes))

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_cluster import _dispatch, _guard
 from jax_cluster._dispatch import Implementation
-from jax_cluster._ops.matmul import arguments, elementwise, reference, vjp
+from jax_cluster._ops.matmul import arguments, elementwise, limits, reference, vjp
 from jax_cluster._ops.matmul.batching import with_two_batch_axes
 from jax_cluster._ops.matmul.config import MatmulConfig
 from jax_cluster._ops.matmul.operands import FLOAT8_DTYPES, FLOAT32, HALF_DTYPES, Operands, Options
@@ -71,7 +71,7 @@ def matmul(
     dtype = arguments.result_dtype(out_dtype, a.dtype)
 
     fused, obstacle = _fused("activation", activation, function, shapes, gated=False)
-    obstacle = _dtype_obstacle(a, dtype) or obstacle
+    obstacle = _dtype_obstacle(a, dtype) or obstacle or _size_obstacle(shapes, config)
     if not _dispatch.use_kernel("matmul", implementation, obstacle):
         bare = all(x is None for x in (scale_a, scale_b, bias, function, residual)) and dtype == a.dtype
         total = reference.product(a, b, transpose_a, transpose_b, fast_accumulation, rounded=bare)
@@ -140,7 +140,7 @@ def gated_matmul(
     dtype = arguments.result_dtype(out_dtype, x.dtype)
 
     fused, obstacle = _fused(name, given, function, shapes, gated=True)
-    obstacle = _dtype_obstacle(x, dtype) or obstacle
+    obstacle = _dtype_obstacle(x, dtype) or obstacle or _size_obstacle(shapes, config)
     if w_gate.dtype != w_up.dtype:
         obstacle = (
             f"w_gate is {w_gate.dtype} and w_up is {w_up.dtype}, and the kernel needs one dtype for both"
@@ -184,7 +184,7 @@ def dot_general(
 
     result = jax.eval_shape(plain, lhs, rhs)  # Raises for whatever `lax.dot_general` refuses.
     dtype = FLOAT32 if result.dtype in FLOAT8_DTYPES else result.dtype
-    obstacle = _dtype_obstacle(lhs, dtype)
+    obstacle = _dtype_obstacle(lhs, dtype) or limits.obstacle(*_sizes(lhs, rhs, dimension_numbers), config)
     if lhs.dtype != rhs.dtype and not (lhs.dtype in FLOAT8_DTYPES and rhs.dtype in FLOAT8_DTYPES):
         obstacle = f"the operands are {lhs.dtype} and {rhs.dtype}, and the kernel needs one dtype"
     if arguments.is_dot_algorithm(precision):
@@ -206,6 +206,20 @@ def dot_general(
     )
     out = _on_kernel("dot_general", Operands(a, b), options, shapes, implementation)
     return jnp.reshape(out.astype(result.dtype), result.shape, out_sharding=kwargs.get("out_sharding"))
+
+
+def _sizes(
+    lhs: jax.Array, rhs: jax.Array, dimension_numbers: lax.DotDimensionNumbers
+) -> tuple[tuple[int, ...], int, int, int]:
+    """The batch, M, N and K of the matrices that `_as_matrices` makes."""
+    listed = lambda axes: np.atleast_1d(axes).tolist()  # `lax` also takes a bare int.
+    (lhs_contracted, rhs_contracted), (lhs_batch, rhs_batch) = (map(listed, x) for x in dimension_numbers)
+    rows = [size for axis, size in enumerate(lhs.shape) if axis not in (*lhs_batch, *lhs_contracted)]
+    columns = [size for axis, size in enumerate(rhs.shape) if axis not in (*rhs_batch, *rhs_contracted)]
+    batch, depth = ([lhs.shape[axis] for axis in axes] for axes in (lhs_batch, lhs_contracted))
+    if not batch and sorted(lhs_contracted) != list(range(len(depth))):
+        batch, rows = rows[:-1], rows[-1:]
+    return tuple(batch), math.prod(rows), math.prod(columns), math.prod(depth)
 
 
 def _as_matrices(
@@ -230,6 +244,10 @@ def _dtype_obstacle(operand: jax.Array, out_dtype: np.dtype | None) -> str | Non
     if out_dtype not in (*HALF_DTYPES, FLOAT32):
         return f"the output is {out_dtype}, and the kernel writes bfloat16, float16 and float32"
     return None
+
+
+def _size_obstacle(shapes: arguments.ProductShapes, config: MatmulConfig | None) -> str | None:
+    return limits.obstacle(shapes.batch, shapes.m, shapes.n, shapes.k, config)
 
 
 def _fused(

@@ -18,6 +18,7 @@ class ProductShapes(NamedTuple):
     batch: tuple[int, ...]
     m: int
     n: int
+    k: int
     vector_axes: tuple[int, ...]  # Those of -2 and -1 that the result lacks, because an operand is a vector.
 
     @classmethod
@@ -46,7 +47,7 @@ class ProductShapes(NamedTuple):
             batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
         except ValueError:
             raise ValueError(f"the axes before the last two must broadcast; got {given}") from None
-        return cls(batch, m, n, (-2,) * (a.ndim == 1) + (-1,) * (b.ndim == 1))
+        return cls(batch, m, n, k, (-2,) * (a.ndim == 1) + (-1,) * (b.ndim == 1))
 
     @property
     def result(self) -> tuple[int, ...]:

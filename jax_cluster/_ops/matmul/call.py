@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_cluster import _hardware
 from jax_cluster._launch import Launch
-from jax_cluster._ops.matmul import cost, kernel, reference
+from jax_cluster._ops.matmul import cost, kernel, limits, reference
 from jax_cluster._ops.matmul.config import MatmulConfig
 from jax_cluster._ops.matmul.operands import FLOAT32, Operands, Options, Results, dimensions
 from jax_cluster._ops.matmul.plan import Plan
@@ -44,10 +44,17 @@ def matmul_kernel(operands: Operands, options: Options) -> Results:
 def plan_for(problem: Problem, options: Options) -> Plan:
     """The one place where a config is chosen."""
     device = _hardware.target_device()
-    plan = Plan(problem, options.config or cost.candidates(problem, device)[0], device)
-    if plan.obstacle:
-        raise ValueError(f"config={plan.config} does not fit: {plan.obstacle}")
-    return plan
+    for config in [options.config] if options.config else cost.candidates(problem, device):
+        plan = Plan(problem, config, device)
+        if plan.obstacle:
+            raise ValueError(f"config={plan.config} does not fit: {plan.obstacle}")
+        if not limits.overflows(plan):
+            return plan
+    # `vmap` and gradients make launches that `limits.obstacle` has not seen, after the choice of the kernel.
+    raise ValueError(
+        f"{options.name} has too many tiles for the kernel's 32-bit counters, with a batch of {problem.batch}, "
+        f'M = {problem.m}, N = {problem.n} and K = {problem.k}; divide the call, or pass implementation="xla"'
+    )
 
 
 def _tuning_candidates(operands: Operands, options: Options) -> tuple[MatmulConfig, ...]:
@@ -57,7 +64,9 @@ def _tuning_candidates(operands: Operands, options: Options) -> tuple[MatmulConf
     folded = jax.eval_shape(
         lambda x: _with_batch_as_rows(_with_summed_group_as_depth(x, options), options), operands
     )
-    return cost.candidates(Problem.of(folded, options), _hardware.target_device())[1:_TUNED_CONFIGS]
+    problem, device = Problem.of(folded, options), _hardware.target_device()
+    runners_up = cost.candidates(problem, device)[1:_TUNED_CONFIGS]
+    return tuple(config for config in runners_up if not limits.overflows(Plan(problem, config, device)))
 
 
 def _with_summed_group_as_depth(operands: Operands, options: Options) -> Operands:
@@ -85,6 +94,7 @@ def _with_batch_as_rows(operands: Operands, options: Options) -> Operands:
         shared = [x for name, x in operands._asdict().items() if x is not None and name not in per_row]
         if (
             options.transpose_a
+            or rows * size > limits.LONGEST_AXIS
             or any(x.shape[axis] > 1 for x in shared)
             or any((x.shape[axis], x.shape[2]) != (size, rows) for x in per_row.values())
         ):

@@ -10,6 +10,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from jax_cluster._ops.matmul.call import launch
+from jax_cluster._ops.matmul.limits import LONGEST_AXIS
 from jax_cluster._ops.matmul.operands import FLOAT32, Operands, Options
 
 
@@ -120,7 +121,8 @@ def _gradient_product(
     """The gradient of an operand of type `like`. One that was broadcast still has to be summed, from float32."""
     (batch, group), a, b = like.shape[:2], factors.a, factors.b
     options = Options(name=name, out_dtype=like.dtype, transpose_a=transpose_a, transpose_b=transpose_b)
-    if transpose_a and not transpose_b and group == 1 and a.shape[:2] == b.shape[:2]:
+    shares_weight = transpose_a and not transpose_b and group == 1 and a.shape[:2] == b.shape[:2]
+    if shares_weight and len(a) // max(batch, 1) * a.shape[1] * a.shape[2] <= LONGEST_AXIS:
         # The examples that share a weight lie along the contracted axis of its gradient.
         by_weight = lambda x: x.reshape(batch, len(x) // max(batch, 1) * x.shape[1], *x.shape[2:])
         factors, options = Operands(by_weight(a), by_weight(b)), dataclasses.replace(options, sums_group=True)
