@@ -56,6 +56,14 @@ def use_kernel(operation: str, implementation: Implementation, obstacle: str | N
     return cause is None
 
 
+def refuse_after_vmap(operation: str, obstacle: str | None) -> None:
+    """`vmap` enlarges a launch after `use_kernel` has seen one example, when it is too late to fall back."""
+    if obstacle:
+        raise ValueError(
+            f"under vmap, {operation} is too large for its kernel: {obstacle}. Map fewer at a time."
+        )
+
+
 @contextlib.contextmanager
 def recorded_decisions() -> Iterator[list[Decision]]:
     """Collects the decisions of the calls that are traced meanwhile."""

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_cluster import KVCache, _extension, decode_attention, decode_step
+from jax_cluster import KVCache, _dispatch, _extension, decode_attention, decode_step
 from tests.decode import oracle
 from tests.decode.cases import BF16, F16, F32, FP8, Case, inputs, normal, on_both, rope_tables
 from tests.support.accuracy import assert_accurate
@@ -97,6 +97,63 @@ def test_what_the_kernel_lacks_is_named(case, cause):
     *arguments, options = inputs(case)
     with pytest.raises(ValueError, match=cause):
         decode_attention(*arguments, **options, implementation="kernel")
+
+
+def shaped(*shape, dtype=BF16):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def trace_step(batch=1, heads=8, pool=(64, 1024, 1, 64), width=4, rope=None, examples=None, **options):
+    def step(query, key, pool, table, rope):
+        return decode_step(query, key, key, KVCache(pool, pool), 1, table, rope=rope, **options)
+
+    arrays = shaped(batch, heads, 64), shaped(batch, pool[-2], 64), shaped(*pool)
+    step = step if examples is None else jax.vmap(step, (0, None, None, None, None))
+    query = arrays[0] if examples is None else shaped(examples, *arrays[0].shape)
+    jax.eval_shape(step, query, *arrays[1:], shaped(batch, width, dtype=np.int32), rope)
+
+
+@pytest.mark.parametrize(
+    "sizes, cause",
+    [
+        ({"width": 2**20 + 1}, "a sequence has room for"),
+        ({"pool": (2**10, 2**20 + 1, 8, 1, 64), "layer": 0}, r"layers \* pages is"),
+        ({"pool": (2**20 + 1, 1, 8, 2**10, 64), "heads": 2**10, "layer": 0}, r"layers \* key heads is"),
+        ({"batch": 2**20 + 1, "heads": 2**10}, r"batch \* new tokens \* heads is"),
+        ({"heads": 65537}, "65537 heads"),
+        ({"rope": (shaped(2**26, 32),) * 2}, "a rope table has 2147483648 entries"),
+        ({"batch": 2048, "width": 2**18, "num_splits": 2**19 + 1}, "makes 1073743872 blocks"),
+        ({"batch": 2048, "width": 2**18, "num_splits": 2**20}, "makes 2147483648 blocks"),
+    ],
+)
+def test_the_handlers_limits_hold_at_trace_time(sizes, cause):
+    with pytest.raises(ValueError, match=f'implementation="kernel".*{cause}'):
+        trace_step(**sizes, implementation="kernel")
+    trace_step(**sizes, implementation="xla")
+
+
+def test_the_limits_let_symbolic_sizes_reach_xla():
+    pool = jax.export.symbolic_shape("pages, 16, 1, 64")
+    trace_step(pool=pool, num_splits=2, implementation="xla")
+
+
+def test_the_kernel_takes_calls_at_its_limits_but_no_vmap_past_them(monkeypatch):
+    monkeypatch.setattr(_extension, "obstacle", lambda: None)
+    trace_step(batch=2048, width=2**18, num_splits=2**19, implementation="kernel")
+    trace_step(batch=2**14, heads=2**16, implementation="kernel")
+    with pytest.raises(ValueError, match=r"under vmap, decode_step .* heads is 2147483648"):
+        trace_step(batch=2**14, heads=2**16, examples=2, implementation="kernel")
+
+
+@pytest.mark.parametrize(
+    "examples, heads, on_kernel", [(1, 65536, True), (1, 65537, False), (2**14 + 1, 65536, False)]
+)
+def test_an_append_past_the_limits_is_a_scatter(examples, heads, on_kernel, monkeypatch):
+    monkeypatch.setattr(_dispatch, "_machine_obstacle", lambda: None)
+    monkeypatch.setattr(_extension, "obstacle", lambda: None)
+    append = jax.vmap(lambda x: KVCache(x, x).append(x, x, [[0]]))
+    traced = jax.make_jaxpr(append)(shaped(examples, 1, 1, heads, 64))
+    assert ("jax_cluster_decode_write" in str(traced)) == on_kernel
 
 
 def test_a_missing_extension_is_named(monkeypatch):

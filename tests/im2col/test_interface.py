@@ -97,6 +97,17 @@ def test_what_the_kernel_lacks_is_named(shape, dtype, options, cause):
 
 
 @needs_extension
+def test_more_tiles_than_a_grid_has_blocks():
+    patches = functools.partial(im2col, window=129, padding="SAME", implementation="kernel")
+    images = lambda *shape: jax.ShapeDtypeStruct((*shape, 8), jnp.bfloat16)
+    jax.eval_shape(patches, images(1, 2000, 2000))
+    with pytest.raises(ValueError, match=r'"kernel": the result has \d+ tiles'):
+        jax.eval_shape(patches, images(1, 2100, 2100))
+    with pytest.raises(ValueError, match=r"under vmap, im2col .* tiles"):
+        jax.eval_shape(jax.vmap(patches), images(2, 1, 2000, 2000))
+
+
+@needs_extension
 @pytest.mark.parametrize("case", AT_THE_LIMITS, ids=str)
 def test_the_kernel_takes_calls_at_its_limits(case):
     assert "jax_cluster_launch" in str(jax.make_jaxpr(lambda x: case.ours(x, "kernel"))(case.input()))

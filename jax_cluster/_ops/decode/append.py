@@ -39,6 +39,7 @@ def append(x: Write, layout: str) -> Pools:
         bool(x.key.size and x.k.size and pools.capacity_of(x.k, layout, x.page_table))
         and x.key.dtype == x.value.dtype
         and not call.cache_obstacle(x.key, x.k, x.page_table, layout)
+        and not call.count_obstacle(x.key, x.k, layout, appends=True)
         and not _dispatch._machine_obstacle()
     )
     return _run(x, layout, on_kernel)
@@ -61,6 +62,8 @@ def _definition(x: Write, layout: str) -> Pools:
 
 
 def _kernel(x: Write, layout: str) -> Pools:
+    if call.count_obstacle(x.key, x.k, layout, appends=True):  # `vmap` has enlarged the call.
+        return _definition(x, layout)
     return Pools(
         *call.handler(
             "jax_cluster_decode_write", repeated(x, keep_shared=True), layout, [], updates_pools=True

@@ -1,6 +1,7 @@
 """The call into the CUDA extension, and what keeps a call from it."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,13 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_cluster import _extension, _hardware
+from jax_cluster._arguments import INT32_MAX, is_symbolic
+from jax_cluster._dispatch import refuse_after_vmap
 from jax_cluster._ops.decode import pools
 from jax_cluster._ops.decode.operands import Operands, Options, Results, repeated
 from jax_cluster._ops.decode.tiling import Problem, choose_tiling
 
 _HEAD_DIMS = (64, 96, 128, 256)
 _MOST_DRAFT_TOKENS = 64
-_MOST_SLOTS = 1 << 30
+# As in ffi/decode/tiling.h and handler.cc, which would refuse the call only when it runs.
+_MOST_COUNT = 1 << 30
+_MOST_APPENDED_HEADS = 1 << 16
 
 
 def obstacle(x: Operands, options: Options) -> str | None:
@@ -26,7 +31,7 @@ def obstacle(x: Operands, options: Options) -> str | None:
         return f"key and value are {x.key.dtype} and {x.value.dtype}, not {x.query.dtype} like the query"
     if x.draft_mask is not None and x.query.shape[1] > _MOST_DRAFT_TOKENS:
         return f"draft_mask covers {x.query.shape[1]} tokens, more than {_MOST_DRAFT_TOKENS}"
-    return None
+    return _size_obstacle(x, options)
 
 
 def cache_obstacle(query: jax.Array, pool: jax.Array, table: jax.Array | None, layout: str) -> str | None:
@@ -41,12 +46,44 @@ def cache_obstacle(query: jax.Array, pool: jax.Array, table: jax.Array | None, l
         return f"the head dimension is {query.shape[-1]}, not one of {_HEAD_DIMS}"
     if capacity > page_size and page_size % 8:
         return f"the page size is {page_size}, not a multiple of 8"
-    if capacity > _MOST_SLOTS:
-        return f"a sequence has room for {capacity} tokens, more than {_MOST_SLOTS}"
+    if capacity > _MOST_COUNT:
+        return f"a sequence has room for {capacity} tokens, more than {_MOST_COUNT}"
     return _extension.obstacle()
 
 
+def count_obstacle(query: jax.Array, pool: jax.Array, layout: str, *, appends: bool) -> str | None:
+    """In an append, the key stands in for the query."""
+    layers = math.prod(pool.shape[:-4])
+    counts = {
+        "layers * pages": layers * pool.shape[-4],
+        "layers * key heads": layers * pool.shape[-3 if layout == "HND" else -2],
+        "batch * new tokens * heads": math.prod(query.shape[:3]),
+    }
+    for name, count in counts.items():
+        if not is_symbolic(count) and count > _MOST_COUNT:
+            return f"{name} is {count}, more than {_MOST_COUNT}"
+    if appends and not is_symbolic(query.shape[2]) and query.shape[2] > _MOST_APPENDED_HEADS:
+        return f"a new token has {query.shape[2]} heads, more than {_MOST_APPENDED_HEADS}"
+    return None
+
+
+def _size_obstacle(x: Operands, options: Options) -> str | None:
+    if cause := count_obstacle(x.query, x.k, options.layout, appends=x.key is not None):
+        return cause
+    if x.cos is not None and (entries := math.prod(x.cos.shape[1:])) > INT32_MAX:
+        return f"a rope table has {entries} entries, more than {INT32_MAX}"
+    # Without splits the blocks are no more than the query's rows, or the SMs.
+    if options.num_splits is not None and not is_symbolic(*x.query.shape):
+        blocks = choose_tiling(_problem_of(x, options), _hardware.target_device(), options.num_splits).blocks
+        if blocks > _MOST_COUNT:
+            return f"num_splits={options.num_splits} makes {blocks} blocks, more than {_MOST_COUNT}"
+    return None
+
+
 def decode(operands: Operands, options: Options) -> Results:
+    refuse_after_vmap(
+        "decode_attention" if operands.key is None else "decode_step", _size_obstacle(operands, options)
+    )
     x = repeated(operands, keep_shared=True)
     problem = _problem_of(x, options)
     device = _hardware.target_device()
@@ -93,7 +130,7 @@ def handler(
 
 def _problem_of(x: Operands, options: Options) -> Problem:
     batch, tokens, heads, head_dim = x.query.shape
-    kv_heads = x.k.shape[2 if options.layout == "HND" else 3]
+    kv_heads = x.k.shape[-3 if options.layout == "HND" else -2]
     return Problem(
         batch=batch,
         rows=tokens * heads // kv_heads,

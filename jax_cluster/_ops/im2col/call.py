@@ -9,6 +9,7 @@ import numpy as np
 
 from jax_cluster import _extension
 from jax_cluster._arguments import INT32_MAX
+from jax_cluster._dispatch import refuse_after_vmap
 from jax_cluster._launch import Launch
 from jax_cluster._ops.im2col import reference
 from jax_cluster._ops.im2col.geometry import Axes, patches_shape
@@ -57,10 +58,18 @@ def obstacle(x: jax.Array, axes: Axes) -> str | None:
                     f"the window's first tap {place} {overhang} from the edge of axis {index}, "
                     f"outside [{-limit // 2}, {limit // 2 - 1}]"
                 )
+    return _size_obstacle(x, axes) or _extension.obstacle()
+
+
+def _size_obstacle(x: jax.Array, axes: Axes) -> str | None:
     patches = x.shape[0] * math.prod(axis.positions for axis in axes)
-    if max(patches, pixel_bytes, *(axis.size + 2 * limit for axis in axes)) > INT32_MAX:
+    pixel_bytes, padding = x.shape[-1] * x.dtype.itemsize, 2 << 16 // len(axes)
+    if max(patches, pixel_bytes, *(axis.size + padding for axis in axes)) > INT32_MAX:
         return f"x {x.shape} is too long for TMA's 32-bit coordinates"
-    return _extension.obstacle()
+    tile, taps = choose_tile(pixel_bytes), math.prod(axis.window for axis in axes)
+    if (tiles := taps * math.ceil(patches / tile.pixels) * math.ceil(pixel_bytes / tile.bytes)) > INT32_MAX:
+        return f"the result has {tiles} tiles, more than the {INT32_MAX} blocks of a grid"
+    return None
 
 
 def choose_tile(pixel_bytes: int) -> Tile:
@@ -88,6 +97,7 @@ def gather_in_tiles(x: jax.Array, axes: Axes, tile: Tile) -> jax.Array:
 
 def im2col(operands: Operands, axes: Axes) -> Results:
     x = operands.x
+    refuse_after_vmap("im2col", _size_obstacle(x, axes))
     return Results(gather_in_tiles(x, axes, choose_tile(x.shape[-1] * x.dtype.itemsize)))
 
 
