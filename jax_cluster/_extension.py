@@ -3,6 +3,7 @@
 import functools
 import importlib
 import pathlib
+import sys
 
 import jax
 
@@ -29,9 +30,22 @@ def _register_handlers() -> str | None:
     try:
         extension = importlib.import_module("jax_cluster._ext")
     except ImportError as error:
-        return f"the CUDA extension is not installed ({error})"
+        return f"the CUDA extension is not installed ({_hidden_installation() or error})"
     for name, handler in extension.handlers().items():
         jax.ffi.register_ffi_target(name, handler, platform="CUDA")
+    return None
+
+
+def _hidden_installation() -> str | None:
+    """Python started in a checkout imports the source folder, ahead of the package that pip has built from it."""
+    here = pathlib.Path(__file__).parent
+    for other in (pathlib.Path(entry, "jax_cluster") for entry in sys.path):
+        is_built = any(other.glob("_ext.*")) and (other / "__init__.py").is_file()
+        if is_built and other.resolve() != here.resolve():
+            return (
+                f"Python imported the folder {here}, which hides the built package in {other}; "
+                "start Python in another folder, or with -P, or through ./run"
+            )
     return None
 
 

@@ -95,6 +95,17 @@ def test_a_missing_extension_warns_once(pretend, monkeypatch):
     assert_falls_back([(OPERATIONS["decode"], X)], "extension is not installed")
 
 
+@pytest.mark.parametrize("editable", [False, True])
+def test_a_checkout_that_hides_the_built_package_is_named(editable, monkeypatch, tmp_path):
+    (tmp_path / "jax_cluster").mkdir()
+    for name in ["_ext.abi3.so"] if editable else ["_ext.abi3.so", "__init__.py"]:
+        (tmp_path / "jax_cluster" / name).touch()
+    monkeypatch.setattr(sys, "path", [str(pathlib.Path(jax_cluster.__file__).parents[1]), str(tmp_path)])
+    monkeypatch.setitem(sys.modules, "jax_cluster._ext", None)
+    cause = _extension._register_handlers.__wrapped__()
+    assert (f"hides the built package in {tmp_path}" in cause) != editable
+
+
 @each_operation
 @pytest.mark.gpu
 def test_a_gpu_machine_may_still_compute_on_its_cpu(operation):
