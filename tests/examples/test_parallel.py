@@ -3,6 +3,7 @@
 import json
 import os
 import pathlib
+import shlex
 import socket
 import subprocess
 import sys
@@ -87,3 +88,12 @@ def test_a_mesh_that_does_not_fit_is_refused(start):
     process = start(8, "--tensor 4")
     assert "key heads and the MLP's width must divide into 4 parts" in process.communicate()[1]
     assert process.returncode == 2
+
+
+def test_the_manuals_command_trains_a_tiny_model():
+    page = (EXAMPLES.parent / "docs/sharding.md").read_text().replace("\\\n", "")
+    (command,) = [line for line in page.splitlines() if "python examples/train_parallel.py" in line]
+    assert "--model examples/tiny" in command  # The default model would exhaust the memory.
+    command = command.replace("./run python", shlex.quote(sys.executable))
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    assert len(losses(subprocess.Popen(["env", *shlex.split(command)], cwd=EXAMPLES.parent, **pipes))) == 3
