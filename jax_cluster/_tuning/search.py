@@ -50,6 +50,13 @@ def autotune(fn: Callable[..., Any], *args: Any) -> list[Tuned]:
     if not callable(fn):
         raise TypeError(f"fn must be a function; got {fn!r}")
     for leaf in jax.tree.leaves(args):
+        try:
+            jax.typeof(leaf)
+        except TypeError:
+            raise TypeError(
+                f"autotune runs fn under jit, so args must be arrays or pytrees of them; got {leaf!r}. "
+                "Bind other arguments to fn with functools.partial"
+            ) from None
         if isinstance(leaf, jax.core.Tracer):
             raise TypeError(
                 "autotune runs and times kernels, so it must be called outside jit, with real arrays"

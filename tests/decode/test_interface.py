@@ -52,6 +52,7 @@ LAYERED = KVCache(POOL[None], POOL[None])
         ({"draft_mask": np.ones((3, 3))}, TypeError, "draft_mask must be a boolean"),
         ({"draft_mask": np.ones((2, 2), bool)}, ValueError, r"draft_mask must have shape \[3, 3\]"),
         ({"local_window_size": (4, 1)}, ValueError, r"w or \(w, 0\)"),
+        ({"local_window_size": (None, 0)}, TypeError, r"None itself for no window; got \(None, 0\)"),
         ({"local_window_size": -1}, ValueError, "at least 0"),
         ({"logits_soft_cap": 0}, ValueError, "logits_soft_cap must be positive"),
         ({"sinks": np.ones(2)}, ValueError, r"sinks must have shape \[4\]"),

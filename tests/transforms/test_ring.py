@@ -131,6 +131,11 @@ def test_bad_arguments_name_their_cause(tokens, options, message):
         with_shard_map(ring, arrays, dict.fromkeys(arrays, 1))
 
 
+def test_an_unknown_option_is_named():
+    with pytest.raises(TypeError, match=r"ring_attention has no option 'causal'; .*is_causal"):
+        ring_attention(*[normal(0, 1, 8, 1, 8)] * 3, axis_name="ring", causal=True)
+
+
 def test_merging_equals_attention_over_all_keys():
     q, k, v, sinks = (
         normal(i, *shape, dtype=np.float32) for i, shape in enumerate([*[(2, 12, 2, 8)] * 3, (2,)])

@@ -119,6 +119,8 @@ def test_without_a_kernel_there_is_nothing_to_tune(cache):
 
 
 def test_misuse():
+    with pytest.raises(TypeError, match=r"args must be arrays .* got 'gelu'.*functools.partial"):
+        jax_cluster.autotune(lambda a, b, name: jax_cluster.matmul(a, b, activation=name), A, B, "gelu")
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(lambda a: jax_cluster.autotune(jax_cluster.matmul, a, B))(A)
     mesh = jax.make_mesh((2,), ("x",), devices=jax.devices("cpu")[:2])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import itertools
 from collections.abc import Callable, Hashable
 from typing import Any, Literal, NamedTuple
@@ -22,6 +23,7 @@ from jax_cluster._transforms.sharding import varying_alike
 Attend = Callable[[Operands, Options], tuple[jax.Array, jax.Array]]
 
 _CHUNKS_PER_DEVICE = {"contiguous": 1, "zigzag": 2}
+_OPTIONS = inspect.getfullargspec(arguments.normalize).kwonlyargs
 
 
 def ring_attention(
@@ -48,6 +50,8 @@ def ring_attention(
     """
     if layout not in _CHUNKS_PER_DEVICE:
         raise ValueError(f'layout must be "contiguous" or "zigzag"; got {layout!r}')
+    if unknown := [name for name in options if name not in _OPTIONS]:
+        raise TypeError(f"ring_attention has no option {unknown[0]!r}; its options are {', '.join(_OPTIONS)}")
     try:
         ring = _Ring(axis_name, lax.axis_size(axis_name), _CHUNKS_PER_DEVICE[layout])
     except NameError as error:

@@ -96,6 +96,10 @@ def window(value: Any) -> jax.Array | None:
     if value is None:
         return None
     left, *rest = value if isinstance(value, tuple | list) and value else (value,)
+    if left is None:
+        raise TypeError(
+            f"local_window_size must be w or (w, 0), with an integer w, or None itself for no window; got {value}"
+        )
     # No query sees a later token, so a right side that is traced needs no look.
     right_is_wrong = any(_arguments.is_static(right) and right != 0 for right in rest)
     if len(rest) > 1 or right_is_wrong or (_arguments.is_static(left) and left < 0):
