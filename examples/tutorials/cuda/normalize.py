@@ -37,6 +37,8 @@ if __name__ == "__main__":
     build()
     register()
     if "--build-only" not in sys.argv:
+        if "wgmma" not in (device := jax_cluster.device_info()).features:
+            sys.exit(f"built {LIBRARY.name}; running it needs a Hopper GPU, and the device is {device.name}")
         for shape in (300, 65536), (7, 4128), (1, 32):
             x = np.random.default_rng(0).standard_normal(shape, np.float32)
             np.testing.assert_allclose(normalize(x), x / np.linalg.norm(x, axis=1, keepdims=True), rtol=1e-5)
