@@ -60,6 +60,11 @@ def test_the_api_page_lists_every_public_name():
     assert set(jax_cluster.__all__) <= set(listed)
 
 
+def test_every_public_primitive_is_on_a_page():
+    words = {word for page in PAGES for word in re.findall(r"\w+", page.read_text())}
+    assert set(jax_cluster.primitives.__all__) <= words
+
+
 def test_the_figures_are_the_result_files():
     for page, content in report.pages().items():
         assert page.read_text() == content, "run python -m benchmarks.report"
