@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jax_cluster import device_info, primitives
+from jax_cluster import primitives
 
 ROWS, COLUMNS, STAGES = 128, 64, 4
 
@@ -74,10 +74,6 @@ def gram(x: jax.Array, cluster_size: int = 4) -> jax.Array:
     )(x)
 
 
-if __name__ == "__main__":
+if __name__ == "__main__":  # Needs a Hopper GPU.
     x = jax.random.randint(jax.random.key(0), (8, 5000, COLUMNS), -3, 4).astype(jnp.bfloat16)
-    if "wgmma" in device_info().features:
-        expected = jnp.matmul(x.mT, x, preferred_element_type=jnp.float32)
-        print("largest difference from XLA:", jnp.abs(jax.jit(gram)(x) - expected).max())
-    else:
-        print("running needs a Hopper GPU; the kernel traces to", jax.eval_shape(gram, x))
+    print("error:", jnp.abs(gram(x) - jnp.matmul(x.mT, x, preferred_element_type=jnp.float32)).max())

@@ -9,7 +9,7 @@ from jax_cluster import _dispatch, dot_general, gated_matmul, matmul
 from jax_cluster._ops.matmul import call
 from tests.matmul.cases import BF16, F32, config
 
-LONGEST = 2**30
+LONGEST = 2**31 - 2**21
 on_kernel = functools.partial(matmul, implementation="kernel")
 
 
@@ -35,9 +35,9 @@ def problems(monkeypatch):
 @pytest.mark.parametrize(
     ("a", "b", "cause"),
     [
-        ((LONGEST + 8, 8), (8, 8), "M is 1073741832"),
-        ((8, 8), (8, LONGEST + 8), "N is 1073741832"),
-        ((1, LONGEST + 8), (LONGEST + 8, 8), "K is 1073741832"),
+        ((LONGEST + 8, 8), (8, 8), f"M is {LONGEST + 8}"),
+        ((8, 8), (8, LONGEST + 8), f"N is {LONGEST + 8}"),
+        ((1, LONGEST + 8), (LONGEST + 8, 8), f"K is {LONGEST + 8}"),
         ((2**23, 8), (8, 2**23), "4294967296 tiles"),
         ((2**20, 2**20), (2**20, 2**20), "steps along K"),
     ],
@@ -63,7 +63,7 @@ def test_dot_general_counts_the_rows_that_it_joins():
 
 
 @pytest.mark.parametrize("product", [on_kernel, jax.vmap(on_kernel, (0, None))], ids=["batch", "vmap"])
-@pytest.mark.parametrize(("rows", "longest"), [(2**14, LONGEST), (2**15 + 64, 2**15 + 64)])
+@pytest.mark.parametrize(("rows", "longest"), [(LONGEST // 2**16, LONGEST), (2**15 + 64, 2**15 + 64)])
 def test_a_batch_is_folded_only_up_to_the_limit(product, rows, longest, problems):
     gradients = jax.grad(lambda a, b: product(a, b).astype(F32).sum(), (0, 1))
     assert [x.shape for x in trace(gradients, (2**16, rows, 8), (8, 8))] == [(2**16, rows, 8), (8, 8)]

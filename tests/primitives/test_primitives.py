@@ -51,14 +51,14 @@ def test_the_tutorial(level, cluster_size):
     )
 
 
+@pytest.mark.gpu
 def test_the_tutorial_runs_as_a_script(capsys):
     runpy.run_path(str(TUTORIAL), run_name="__main__")
-    printed = capsys.readouterr().out
-    assert "from XLA: 0.0\n" in printed or "traces to ShapeDtypeStruct(shape=(8, 64, 64)" in printed
+    assert capsys.readouterr().out == "error: 0.0\n"
 
 
 def test_the_tutorial_is_short_and_compiles_well():
-    assert len(TUTORIAL.read_text().partition("if __name__")[0].splitlines()) < 80
+    assert len(TUTORIAL.read_text().splitlines()) < 80
     (report,) = kernel_reports(gram, jax.ShapeDtypeStruct((8, 5000, 64), BF16))
     assert "HGMMA" in report.sass and "UTMALDG" in report.sass and "mapa" in report.ptx
     assert not report.spilled_bytes and not report.serialized

@@ -8,7 +8,7 @@ from jax_cluster._arguments import INT32_MAX, is_symbolic
 from jax_cluster._ops.matmul.config import MatmulConfig
 from jax_cluster._ops.matmul.plan import Plan
 
-LONGEST_AXIS = 1 << 30  # Leaves room for tiles and parts of K that overhang.
+LONGEST_AXIS = (1 << 31) - (1 << 21)  # Leaves room for tiles and parts of K that overhang.
 _MOST_TILES = 1 << 30
 _MOST_STEPS, _STEP = 1 << 37, 64  # Over all SMs, which makes about 2**30 for each.
 
