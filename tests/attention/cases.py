@@ -195,6 +195,7 @@ OPTIONS = {
     "h192_value128": Case(T=300, H=192, value_dim=128, causal=True),
     "h40_value104": Case(T=150, H=40, value_dim=104),
     "window": Case(T=700, causal=True, window=(130, 0)),
+    "window_h256_lengths": Case(T=600, H=256, window=(70, 130), key_lengths=(600, 333), bias="NS"),
     "bottom_right": Case(T=100, S=450, causal=True, offset=350),
     "traced": Case(T=300, S=400, window=(70, 2**31 - 1), offset=(-50, 170), scale=-0.1, traced=True),
     "lengths": Case(B=4, T=300, query_lengths=(300, 0, 129, 7), key_lengths=(1, 63, 265, 0)),

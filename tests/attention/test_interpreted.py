@@ -17,6 +17,7 @@ CASES = {
     "three_consumers_packed": Case(
         B=1, T=300, N=1, K=1, H=64, causal=True, segments="packed", config=AttentionConfig(query_tile=192)
     ),
+    "narrow_window": Case(B=1, T=450, N=2, K=1, window=(70, 30)),
     "wide_heads": Case(B=1, T=200, N=2, K=1, H=192, value_dim=136, causal=True, bias="NS", soft_cap=5.0),
     "lengths_and_sinks": Case(
         T=140, S=200, N=1, K=1, key_lengths=(0, 131), query_lengths=(100, 70), sinks=True, d_residual=True

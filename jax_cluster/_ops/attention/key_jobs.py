@@ -88,7 +88,14 @@ class KeyJobs:
     def place(self, job: Job, i: Index, row_in_tile: Index = 0) -> Place:
         """Where the job's step i works."""
         tile, head = unsigned_divmod(i, self._group)
-        tile = jnp.where(job.reverse != 0, job.spans.stop - 1 - tile, job.spans.start + tile)
+        start, stop = job.spans.start, job.spans.stop
+        if self.inputs.mask.is_narrow_band:
+            # Each job goes round its span from the multiple of its length, so that all the jobs that need a
+            # tile are there at the same time. Otherwise it would have left L2 when the next one came.
+            tile += stop - 1 - unsigned_divmod(stop - 1, job.steps)[1]
+            tile = jnp.where(tile < stop, tile, tile - job.steps)
+        else:
+            tile = jnp.where(job.reverse != 0, stop - 1 - tile, start + tile)
         return Place(job.batch, job.head * self._group + head, job.row + row_in_tile, tile)
 
     def tile_number(self, place: Place) -> Index:

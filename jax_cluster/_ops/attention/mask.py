@@ -138,6 +138,13 @@ class Mask:
     def hides_nothing(self) -> bool:
         return self.is_static and self.static == _Limits()
 
+    @property
+    def is_narrow_band(self) -> bool:
+        """Whether a window gives most row tiles spans of one length, each a little later than the last."""
+        (low, high, _, _), t = self.static, self.tiling
+        is_band = low is not None and high is not None and self.row_segments is None and self.bits is None
+        return is_band and 2 * (high - low) <= min(t.rows, t.columns)
+
     def spans(self) -> Spans:
         """NumPy arrays if the mask is static. No span is empty: kernels take one step, masked, at least."""
         xp: Any = np if self.is_static else jnp
