@@ -20,7 +20,7 @@ from jax_cluster._ops.matmul.operands import Operands
 from jax_cluster._ops.matmul.plan import PANEL, PRODUCER_REGISTERS, Plan
 from jax_cluster._ops.matmul.tiles import ALONG_M, ALONG_N, PART, WARPGROUP, Schedule, Tile
 from jax_cluster.primitives.open_ring import OpenRing
-from jax_cluster.primitives.ptx import whole_cluster_sync
+from jax_cluster.primitives.ptx import release_shared_memory, whole_cluster_sync
 from jax_cluster.primitives.scalar import Index
 from jax_cluster.primitives.smem import SWIZZLE_BYTES, Ref, tiled_smem
 
@@ -188,7 +188,8 @@ def consume_split_tile(
         for branch, x in enumerate(panel_sums):
             for strip in range(strips):
                 partial_sums[panel, branch, strip] = x[:, strip * _STRIP : (strip + 1) * _STRIP]
-    whole_cluster_sync()  # The producers have exited, or soon will.
+    release_shared_memory()
+    whole_cluster_sync(relaxed=True)  # The producers have exited, or soon will.
 
     def share_of(part: int, panel: jax.Array, branch: int) -> jax.Array:
         peer = plgpu.cluster_ref(partial_sums, {PART: part})
@@ -201,7 +202,8 @@ def consume_split_tile(
 
     totals = [[total(panel, branch) for branch in branches] for panel in panels]
     epilogue.finish(tile, totals, scalars, residuals)
-    whole_cluster_sync()  # A block's shared memory must outlive its peers' reads.
+    # A block's shared memory must outlive its peers' reads, which are over once their sums are stored.
+    whole_cluster_sync(relaxed=True)
 
 
 def multiply(
