@@ -213,6 +213,14 @@ class Im2col:
         np.testing.assert_array_equal(np.float32(results), expected, strict=True)
 
 
+def decode_variants(**dtypes):
+    """The compiled attention kernels of one cache dtype: every head dimension, with warps of 8 and of 16 rows."""
+    shapes = itertools.product((64, 96, 128, 256), (1, 4))
+    return Together(
+        [Decode(decode_cases.Case(lengths=(150, 9), dim=d, tokens=t, **dtypes)) for d, t in shapes]
+    )
+
+
 def every_kernel():
     """Small programs that between them launch every kernel, in each of its ways of synchronising."""
     attention = functools.partial(attention_cases.Case, B=2, T=300, N=2, K=1)
@@ -223,6 +231,7 @@ def every_kernel():
         "attention-h64": Attention(attention(B=9, N=8, K=4, H=64, deterministic=True)),
         "attention-h256": Attention(attention(H=256, causal=True)),
         "attention-masks": Attention(attention(mask="TS", bias="NTS", segments="packed", deterministic=True)),
+        "attention-window": Attention(attention(T=700, causal=True, window=(130, 0))),
         "attention-split": Attention(attention(B=1, T=70, S=3000, deterministic=True)),
         "attention-parts": Attention(attention(B=1, T=70, S=13_000, N=1, sinks=True)),
         "attention-multicast": Attention(attention(causal=True, config=AttentionConfig(multicast=True))),
@@ -241,17 +250,10 @@ def every_kernel():
         "decode-by-length": Decode(decode(lengths=(3000, 1, 70), capacity=20_000, tokens=4, mask="tree")),
         "decode-step": Decode(decode(capacity=20_000, cache_dtype=jnp.float8_e4m3fn, window=200), step=True),
         "decode-write": Write(batch=3, tokens=70),
-        "decode-variants": Together(
-            [
-                Decode(decode(lengths=(150, 9), dim=dim, tokens=tokens, **dtypes))
-                for dtypes in (
-                    {},
-                    {"dtype": jnp.float16},
-                    {"cache_dtype": float8[0]},
-                    {"cache_dtype": jnp.int8},
-                )
-                for dim, tokens in itertools.product((64, 96, 128, 256), (1, 4))
-            ]
-        ),
+        "decode-many": Decode(decode(lengths=tuple(range(1, 300)), kv_heads=1, capacity=2000)),
+        "decode-bfloat16": decode_variants(),
+        "decode-float16": decode_variants(dtype=jnp.float16),
+        "decode-float8": decode_variants(cache_dtype=jnp.float8_e4m3fn),
+        "decode-int8": decode_variants(cache_dtype=jnp.int8),
         "im2col": Im2col(im2col_cases.Case((2, 19, 23, 64), (3, 3), padding="SAME")),
     }
