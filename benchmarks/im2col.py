@@ -72,7 +72,7 @@ def main() -> None:
     measured = timer.microseconds(flat, rounds=3)
     for shape, row in rows.items():
         times = {name: measured[f"{shape.label}|{name}"] for name in row}
-        results.record("im2col", "Patches", shape.label, times, bytes=shape.bytes)
+        results.record("im2col", "im2col", shape.label, times, bytes=shape.bytes)
 
 
 if __name__ == "__main__":

@@ -166,7 +166,7 @@ def clusters(shape: Shape, sustained: bool) -> Row:
 
 TABLES: dict[str, tuple[str, Callable[[int], list[Row]]]] = {
     "core": ("16-bit products", lambda _: [plain(shape) for shape in CORE]),
-    "random": ("Random shapes", random_rows),
+    "random": ("Products of random shapes", random_rows),
     "transposed": ("Transposed operands", lambda _: transposed_rows()),
     "float8": (
         "float8 products",

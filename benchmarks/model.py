@@ -38,6 +38,7 @@ CONFIG = llama.LLAMA3_8B
 TOKENS = 8192
 PAGE_SIZE = 64
 ROUNDS = 4
+WARM_SECONDS = 4  # Until the clock has settled at the power limit.
 FLOAT8 = "ours float8 cache"
 
 # XLA picks between cuBLAS and its own products by timing each alone, which is not always best for the whole.
@@ -54,7 +55,7 @@ class Workload:
     config: llama.Config
     step: Step
     make_arguments: Callable[[Any], tuple[Any, Any]]  # From the dtype of the state.
-    steps_per_turn: int = 1
+    steps_per_turn: int = 2
     our_contenders: tuple[str, ...] = ("ours",)
 
 
@@ -98,7 +99,7 @@ def generation() -> Workload:
         )
 
     label = f"Generation step, {CONFIG.layers} layers, batch {batch}, lengths {shortest} to {TOKENS}"
-    return Workload(label, CONFIG, step, make_arguments, steps_per_turn=10, our_contenders=("ours", FLOAT8))
+    return Workload(label, CONFIG, step, make_arguments, steps_per_turn=50, our_contenders=("ours", FLOAT8))
 
 
 WORKLOADS = {"training": training, "prefill": prefill, "generation": generation}
@@ -188,14 +189,18 @@ def measure(workload: Workload, contenders: dict[str, jax.stages.Compiled]) -> N
         runner = Runner(workload, contenders)
         outputs = {}
         profiles: dict[str, dict[str, float]] = {}
-        for name in contenders:  # This warms them up too.
+        for name in contenders:
             runner.prepare(name)
             outputs[name] = np.asarray(runner.run(name))
             profiles |= timer.kernel_microseconds({name: (runner.run, (name,))}, calls=1)
+        warm = time.perf_counter() + WARM_SECONDS
+        while time.perf_counter() < warm:
+            runner.run(name, workload.steps_per_turn)
         turns = collections.defaultdict(list)
         for turn in range(ROUNDS):
             for name in list(contenders)[:: -1 if turn % 2 == 0 else 1]:
                 runner.prepare(name)
+                runner.run(name)  # The first step with other buffers has to update its CUDA graph.
                 start = time.perf_counter()
                 runner.run(name, workload.steps_per_turn)
                 turns[name].append((time.perf_counter() - start) / workload.steps_per_turn * 1e6)

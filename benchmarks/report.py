@@ -17,9 +17,9 @@ HEADLINES = {  # Table: its name in the README, and the peers.
         "Attention, forward and backward",
         "cuDNN, FlashAttention-3, tokamax",
     ),
-    "One token, beside the peers": ("Paged decode", "cuDNN, FlashAttention-3"),
+    "Decode, beside the peers": ("Paged decode", "cuDNN, FlashAttention-3"),
     "16-bit products": ("Matmul, transformer shapes", "XLA with cuBLAS"),
-    "Random shapes": ("Matmul, random shapes", "XLA with cuBLAS"),
+    "Products of random shapes": ("Matmul, random shapes", "XLA with cuBLAS"),
     "Fused products": ("Matmul with fused epilogues", "XLA with cuBLAS, tokamax"),
     "A whole model": ("Llama-3-8B: train, prefill, generate", "XLA with cuBLAS and cuDNN"),
 }
