@@ -2,6 +2,7 @@
 #pragma once
 
 #include "decode/layout.h"
+#include "decode/numbers.cuh"
 #include "jax_cluster/ring.cuh"
 
 namespace jax_cluster::decode {
@@ -23,7 +24,12 @@ class Ring : public jax_cluster::Ring<kMaxSlots> {
         data_(data) {}
 
   __device__ uint32_t Data() const { return data_ + slot() * tiling_.slot_bytes; }
-  __device__ uint32_t ValidCopies() const { return control_.valid_copies[slot()]; }
+
+  // Only the lane that releases the slot reads: racecheck cannot see a __syncwarp that the compiler has
+  // elided.
+  __device__ uint32_t ValidCopies() const {
+    return __shfl_sync(kAllLanes, threadIdx.x % 32 == 0 ? control_.valid_copies[slot()] : 0, 0);
+  }
 
   // For a producer: waits until the slot is free, and returns the barrier that its copies must complete.
   __device__ Barrier& Acquire(uint32_t valid_copies) {
