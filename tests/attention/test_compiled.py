@@ -42,7 +42,7 @@ def by_name(reports):
 def assert_pipelined(name, report):
     assert "HGMMA" in report.sass and "UTMALDG" in report.sass, name
     assert not report.serialized and "C7517" not in report.log, report.log  # C7517: ptxas added a wait.
-    assert {running for _, running in report.steps()} == {0}, f"{name} releases a slot that a wgmma reads"
+    assert {step.groups_running_at_release for step in report.steps()} == {0}, name
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,7 @@ PROGRAMS = {
     "long K": (product(), of(1024, 16384), of(16384, 1024)),
     "logits": (product(transpose_b=True, out_dtype=F32), of(300, 576), of(49152, 576)),
     "epilogue": (product("bias", "residual", activation="gelu"), SQUARE, SQUARE, of(4096), SQUARE),
+    "long K with a residual": (product("residual"), of(8192, 14336), of(14336, 4096), of(8192, 4096)),
     "float8": (product("scale_a", "scale_b", transpose_b=True), SQUARE8, SQUARE8, *SCALES),
     "fast float8": (
         product("scale_a", "scale_b", transpose_b=True, fast_accumulation=True),
@@ -64,8 +65,10 @@ def test_machine_code(name):
         assert report.name.startswith(("jax_cluster_matmul_", "jax_cluster_gated_matmul_"))
         assert "GMMA" in report.sass and "UTMALDG" in report.sass and "UTMASTG" in report.sass
         assert not report.serialized and not report.spilled_bytes, report
-        steps = list(report.steps())
-        assert steps and all(running <= started for started, running in steps), "a slot is released too early"
+        assert report.steps()
+        for step in report.steps():
+            assert step.groups_running_at_release <= step.groups_started
+            assert "R2UR" not in step.sass, "the descriptors have left the uniform registers"
 
 
 def test_pairs_multicast_and_split_clusters_read_their_peers():

@@ -62,6 +62,21 @@ def compile_for_h100(fn, *args, **jit_options):
 
 
 @dataclasses.dataclass(frozen=True)
+class Step:
+    sass: str
+
+    @property
+    def groups_started(self):
+        return len(re.findall(r"GMMA.*gsb0", self.sass))
+
+    @property
+    def groups_running_at_release(self):
+        """At most, at its last arrival on a barrier. A slot released too early is rarely refilled in time to show."""
+        tail = self.sass[self.sass.rindex("GMMA") : self.sass.rindex("SYNCS.ARRIVE")]
+        return min((int(n, 16) for n in re.findall(r"DEPBAR\.LE gsb0, 0x(\w+)", tail)), default=math.inf)
+
+
+@dataclasses.dataclass(frozen=True)
 class KernelReport:
     name: str
     registers: int
@@ -72,18 +87,11 @@ class KernelReport:
     sass: str = dataclasses.field(repr=False)
 
     def steps(self):
-        """For each innermost loop with wgmmas: how many groups it starts, and how many of all may still be running
-        when it last arrives on a barrier. A slot that is released too early is rarely refilled in time to show.
-        """
+        """The innermost loops that have wgmmas."""
         loops = re.findall(r"(?s)(?=(\.L_x_\d+):(.*?)BRA (?:\w+, )?`\(\1\))", self.sass)
         # A wait's slow path may lie past the kernel's exit, and jump back too.
-        bodies = [body for _, body in loops if "GMMA" in body and "EXIT" not in body]
-        for body in bodies:
-            if not any(other in body and other != body for other in bodies):
-                started = re.findall(r"GMMA.*gsb0", body)
-                tail = body[body.rindex(started[-1]) : body.rindex("SYNCS.ARRIVE")]
-                waits = re.findall(r"DEPBAR\.LE gsb0, 0x(\w+)", tail)
-                yield len(started), min((int(n, 16) for n in waits), default=math.inf)
+        bodies = {body for _, body in loops if "GMMA" in body and "EXIT" not in body}
+        return [Step(body) for body in bodies if not any(other in body for other in bodies - {body})]
 
 
 def kernel_reports(fn, *args):

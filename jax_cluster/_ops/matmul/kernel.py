@@ -21,7 +21,7 @@ from jax_cluster._ops.matmul.plan import PANEL, PRODUCER_REGISTERS, Plan
 from jax_cluster._ops.matmul.tiles import ALONG_M, ALONG_N, PART, WARPGROUP, Schedule, Tile
 from jax_cluster.primitives.open_ring import OpenRing
 from jax_cluster.primitives.ptx import release_shared_memory, whole_cluster_sync
-from jax_cluster.primitives.scalar import Index
+from jax_cluster.primitives.scalar import Index, opaque_zero
 from jax_cluster.primitives.smem import SWIZZLE_BYTES, Ref, tiled_smem
 
 Arrays = list[jax.Array]
@@ -213,8 +213,9 @@ def multiply(
     branches = plan.problem.branches
     # Without the barrier ptxas hoists the descriptors out of the loop, and spills them.
     first_item = lax.optimization_barrier(jnp.int32(t * plan.items))
+    first_panel = lax.axis_index(WARPGROUP) * plan.panels  # A shuffle, which must stay out of the steps.
     products = [
-        functools.partial(_issue, plan, slots, panel, branch)
+        functools.partial(_issue, plan, slots, first_panel + panel, branch)
         for panel in range(plan.panels)
         for branch in range(branches)
     ]
@@ -223,9 +224,9 @@ def multiply(
     return [sums[i : i + branches] for i in range(0, len(sums), branches)], returned
 
 
-def _issue(plan: Plan, slots: Slots, panel: int, branch: int, slot: Index, acc: Ref) -> None:
+def _issue(plan: Plan, slots: Slots, panel: Index, branch: int, slot: Index, acc: Ref) -> None:
     """Starts adding one slot's product for one panel of `b` to `acc`."""
-    b = slots.b.at[slot, lax.axis_index(WARPGROUP) * plan.panels + panel, branch]
+    b = slots.b.at[slot, panel, branch]
     b = b if plan.problem.transpose_b else b.transpose((1, 0))
     for span, (start, size) in enumerate(plan.row_spans):
         a = _span_of(plan, slots.a, slot, span)
@@ -263,7 +264,8 @@ def _sum_in_accumulators(
                 ring.release(item)
 
         for index, chore in enumerate(chores[: plan.items]):
-            step(index, chore)
+            # Unrolled steps with the same slot would share descriptors, and use up the uniform registers.
+            step(index + opaque_zero(first_item + index), chore)
         if len(chores) < plan.items:
             pl.loop(len(chores), plan.items)(step)
         for chore in chores[plan.items :]:

@@ -31,5 +31,6 @@ def obstacle(batch: tuple[int, ...], m: int, n: int, k: int, config: MatmulConfi
 
 def overflows(plan: Plan) -> bool:
     """Whether the numbers of the tiles, of the blocks or of a block's steps would wrap."""
-    counts = plan.tiles + plan.workers, plan.workers * plan.cluster_size, plan.waves * plan.items
+    steps = 2 * plan.waves * plan.items  # `opaque_zero` takes 30 bits.
+    counts = plan.tiles + plan.workers, plan.workers * plan.cluster_size, steps
     return max(counts) > INT32_MAX
