@@ -271,10 +271,8 @@ def run(
     for label, shape in shapes.items():
         times: dict[str, float] = {}
         for name in rows[label]:
-            family, time = (
-                name.partition("/")[0],
-                measured[f"{label}|{name}"],
-            )  # FA3 counts at its best splits.
+            # FA3 counts at its best splits.
+            family, time = name.partition("/")[0], measured[f"{label}|{name}"]
             times[family] = min(time, times.get(family, time))
         results.record("decode", title, label, times, bytes=shape.bytes)
 

@@ -1,5 +1,6 @@
 """Conversions and checks that the operations' arguments share."""
 
+import math
 from typing import Any
 
 import jax
@@ -32,6 +33,18 @@ def saturated_int32(name: str, value: Any) -> jax.Array:
         limits = jnp.iinfo(array.dtype)
         array = array.clip(max(limits.min, -INT32_MAX), array.dtype.type(min(limits.max, INT32_MAX)))
     return jnp.asarray(array.astype(np.int32))
+
+
+def soft_cap(value: Any) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, jax.core.Tracer | str) or np.ndim(value):
+        raise TypeError(
+            f"logits_soft_cap must be a number that is known at trace time, or None; got {value!r}"
+        )
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"logits_soft_cap must be positive and finite, or None; got {value}")
+    return float(value)
 
 
 def is_static(value: Any) -> bool:

@@ -96,9 +96,8 @@ def _attend(
         operation, implementation, None if nothing_to_do else obstacle(operands, options)
     )
     if N == 0:
-        return jnp.zeros((B, T, 0, operands.value.shape[3]), operands.query.dtype), jnp.zeros(
-            (B, 0, T), jnp.float32
-        )
+        output = jnp.zeros((B, T, 0, operands.value.shape[3]), operands.query.dtype)
+        return output, jnp.zeros((B, 0, T), jnp.float32)
     if nothing_to_do or not wants_kernel:
         return vjp.attention_on_xla(operands, options)
     return vjp.attention(guarded(operands, operation, implementation), options)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_cluster._arguments import INT32_MAX, as_array, is_static, saturated_int32
+from jax_cluster._arguments import INT32_MAX, as_array, is_static, saturated_int32, soft_cap
 from jax_cluster._ops.attention.config import AttentionConfig
 from jax_cluster._ops.attention.operands import Operands, Options
 
@@ -62,7 +62,7 @@ def normalize(
     options = Options(
         scale=static_scale,
         band=static_band,
-        soft_cap=_soft_cap(logits_soft_cap),
+        soft_cap=soft_cap(logits_soft_cap),
         deterministic=bool(deterministic_gradients),
         config=config,
     )
@@ -136,18 +136,6 @@ def _scale(value: Any, head_dim: int) -> tuple[float | None, jax.Array | None]:
     if array.shape or jnp.iscomplexobj(array):
         raise ValueError(f"scale must be a real scalar; got {array.dtype}{list(array.shape)}")
     return (float(value), None) if is_static(value) else (None, array.astype(jnp.float32)[None])
-
-
-def _soft_cap(value: Any) -> float | None:
-    if value is None:
-        return None
-    if isinstance(value, jax.core.Tracer | str) or np.ndim(value):
-        raise TypeError(
-            f"logits_soft_cap must be a number that is known at trace time, or None; got {value!r}"
-        )
-    if not 0 < float(value) < math.inf:
-        raise ValueError(f"logits_soft_cap must be positive and finite, or None; got {value}")
-    return float(value)
 
 
 def _sinks(value: Any, heads: int) -> jax.Array | None:

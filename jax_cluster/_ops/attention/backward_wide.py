@@ -75,10 +75,8 @@ def _kernel(inputs: Inputs, d_bias: Ref, d_key: Ref, d_value: Ref, *scratch: Any
 
     def consume(warpgroup: jax.Array) -> None:
         jobs.open(warpgroup)
-        value_step, key_step = (
-            functools.partial(_value_step, jobs, exchange, d_bias),
-            functools.partial(_key_step, jobs, exchange),
-        )
+        value_step = functools.partial(_value_step, jobs, exchange, d_bias)
+        key_step = functools.partial(_key_step, jobs, exchange)
         pl.when(warpgroup == 0)(lambda: _accumulate(jobs, jobs.values.width, value_step, store_value))
         pl.when(warpgroup == 1)(lambda: _accumulate(jobs, jobs.keys.width, key_step, store_key))
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)

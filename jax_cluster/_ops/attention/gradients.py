@@ -40,10 +40,8 @@ class Inputs(NamedTuple):
     def add_to_bias(self, d_bias: Ref, d_logits: jax.Array, place: Place) -> None:
         """`d_bias` is `[b, n, key, query]`, or `[B, N, key, 8]` for the threads' sums over all queries."""
         tiling = self.mask.tiling
-        example, head = (
-            entry(d_bias, place.batch, tiling.batch),
-            entry(d_bias, place.head, tiling.heads, axis=1),
-        )
+        example = entry(d_bias, place.batch, tiling.batch)
+        head = entry(d_bias, place.head, tiling.heads, axis=1)
         keys = d_bias.at[example, head, pl.ds(place.row, ROWS)]
         if d_bias.shape[3] == STRIP:
             ptx.add_to_global(keys, strip_sum(d_logits))

@@ -50,11 +50,8 @@ class KeyJobs:
     @staticmethod
     def results(inputs: Inputs) -> list[jax.ShapeDtypeStruct]:
         """dK and dV. If jobs serve parts of groups, these are float32 parts, in whole tiles."""
-        arrays, tiling, heads = (
-            (inputs.key.array, inputs.value.array),
-            inputs.mask.tiling,
-            inputs.schedule.heads,
-        )
+        arrays = inputs.key.array, inputs.value.array
+        tiling, heads = inputs.mask.tiling, inputs.schedule.heads
         if heads == inputs.key.array.shape[2]:
             return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
         shape = tiling.batch, round_up(tiling.rows, tiling.row_tile), heads
@@ -112,11 +109,8 @@ class KeyJobs:
         @pl.loop(0, self.count)
         def _(turn: jax.Array) -> None:
             job = self.job(turn)
-            where = (
-                job.batch,
-                job.row,
-                entry(self.inputs.key.array, job.head, self.inputs.schedule.heads, axis=2),
-            )
+            head = entry(self.inputs.key.array, job.head, self.inputs.schedule.heads, axis=2)
+            where = job.batch, job.row, head
             if self.keys.stages == 1:  # Or the values would wait until the keys have their slot.
                 self.values.prefetch(self.inputs.value, *where)
             self.keys.fill(turn, self.inputs.key, *where)

@@ -100,16 +100,13 @@ class Mask:
     traced: _Limits
     row_segments: Any
     column_segments: Any
-    bits: (
-        Any  # [b, n, column tile, row, 8]: bit k of word c is the tile's column 8k + c, as wgmma deals them.
-    )
+    # [b, n, column tile, row, 8]: bit k of word c is the tile's column 8k + c, as wgmma deals them.
+    bits: Any
 
     @classmethod
     def of(cls, operands: Operands, options: Options, tiling: Tiling) -> "Mask":
-        static, traced = (
-            _Limits(),
-            _Limits(None, None, *tiling.orient(operands.query_lengths, operands.key_lengths)),
-        )
+        static = _Limits()
+        traced = _Limits(None, None, *tiling.orient(operands.query_lengths, operands.key_lengths))
         low, high = operands.band.T if options.band is None else options.band
         low, high = (-high, -low) if tiling.keys_are_rows else (low, high)
         if options.band is None:
@@ -169,14 +166,13 @@ class Mask:
     def _spans_of_limits(self, xp: Any) -> Spans:
         t = self.tiling
         unbounded = _Limits(-t.rows, t.columns, t.rows, t.columns)
-        low, high, rows, columns = (
-            self._per_example(traced)[:, None, None]
-            if traced is not None
-            else fallback
-            if static is None
-            else static
-            for traced, static, fallback in zip(self.traced, self.static, unbounded, strict=True)
-        )
+
+        def limit(traced: Any, static: int | None, no_limit: int) -> Any:
+            if traced is not None:
+                return self._per_example(traced)[:, None, None]
+            return no_limit if static is None else static
+
+        low, high, rows, columns = map(limit, self.traced, self.static, unbounded)
         corners = t.first_rows[None, None]
         first, last = np.maximum(corners, 0), xp.minimum(corners + t.row_tile, rows) - 1
         some_from, some_to = xp.maximum(first + low, 0), xp.minimum(last + high + 1, columns)
@@ -202,12 +198,8 @@ class Mask:
         rows = self._by_row_tile(self._per_example(self.row_segments))[:, None, :, None]
         columns = self._per_example(self.column_segments)
         columns = columns.reshape(len(columns), 1, 1, -1, self.tiling.column_tile)
-        row_min, row_max, column_min, column_max = (
-            rows.min(-1),
-            rows.max(-1),
-            columns.min(-1),
-            columns.max(-1),
-        )
+        row_min, row_max = rows.min(-1), rows.max(-1)
+        column_min, column_max = columns.min(-1), columns.max(-1)
         some = (row_min <= column_max) & (column_min <= row_max)
         return some, (row_min == column_max) & (column_min == row_max)
 

@@ -75,10 +75,8 @@ class InProducts:
 
     @staticmethod
     def scratch(queries: int) -> Any:
-        shape, transforms = (
-            (2 * TERMS, queries),
-            (plgpu.TilingTransform((TERMS, 16)), plgpu.SwizzleTransform(32)),
-        )
+        shape = 2 * TERMS, queries
+        transforms = plgpu.TilingTransform((TERMS, 16)), plgpu.SwizzleTransform(32)
         return plgpu.RefUnion(
             plgpu.SMEM(shape, jnp.bfloat16), plgpu.SMEM(shape, jnp.bfloat16, transforms=transforms)
         )

@@ -156,9 +156,8 @@ def decode_step(
     results = _decode(
         "decode_step", dataclasses.replace(options, rope_style=rope_style), implementation, operands
     )
-    return _attention_of(results, query, return_residual), dataclasses.replace(
-        cache, k=results.k, v=results.v
-    )
+    cache = dataclasses.replace(cache, k=results.k, v=results.v)
+    return _attention_of(results, query, return_residual), cache
 
 
 def _checked_query(value: ArrayLike) -> jax.Array:
@@ -189,6 +188,8 @@ def _prepare(
         )
     k_scale, v_scale = scales_of(cache, geometry)
     query_lengths, num_splits = given["query_lengths"], given["num_splits"]
+    if query_lengths is not None:
+        query_lengths = arguments.per_sequence("query_lengths", query_lengths, batch)
     operands = Operands(
         query=_with_token_axis(query),
         k=cache.k,
@@ -199,9 +200,7 @@ def _prepare(
         k_scale=k_scale,
         v_scale=v_scale,
         scale=arguments.real_scalar("scale", given["scale"]),
-        query_lengths=None
-        if query_lengths is None
-        else arguments.per_sequence("query_lengths", query_lengths, batch),
+        query_lengths=query_lengths,
         draft_mask=arguments.draft_mask(given["draft_mask"], batch, tokens),
         window=arguments.window(given["local_window_size"]),
         sinks=arguments.sinks(given["sinks"], heads),

@@ -1,6 +1,5 @@
 """Checks single arguments, and brings each to the form that `Operands` holds."""
 
-import math
 import numbers
 import operator
 from collections.abc import Sequence
@@ -124,13 +123,9 @@ def sinks(value: Any, heads: int) -> jax.Array | None:
 
 
 def soft_cap(value: Any) -> float | None:
-    if value is None:
-        return None
-    if isinstance(value, jax.core.Tracer) or np.ndim(value) or isinstance(value, str | bool):
-        raise TypeError(f"logits_soft_cap must be a number known at trace time; got {value!r}")
-    if not 0 < float(value) < math.inf:
-        raise ValueError(f"logits_soft_cap must be positive and finite, or None; got {value}")
-    return float(value)
+    if isinstance(value, bool):
+        raise TypeError(f"logits_soft_cap must be a number, not {value}")
+    return _arguments.soft_cap(value)
 
 
 def out_dtype(value: Any, query_dtype: jnp.dtype, out_scale: Any) -> jnp.dtype:

@@ -174,10 +174,8 @@ def dot_general(
     """
     arguments.check_config(config)
     lhs, rhs = arguments.number_array("lhs", lhs), arguments.number_array("rhs", rhs)
-    lhs, rhs = (
-        arguments.refusing_float8_gradients("lhs", lhs),
-        arguments.refusing_float8_gradients("rhs", rhs),
-    )
+    lhs = arguments.refusing_float8_gradients("lhs", lhs)
+    rhs = arguments.refusing_float8_gradients("rhs", rhs)
 
     def plain(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
         return lax.dot_general(lhs, rhs, dimension_numbers, precision, preferred_element_type, **kwargs)

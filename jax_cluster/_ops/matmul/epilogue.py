@@ -78,10 +78,8 @@ def epilogue_scratch(plan: Plan, operands: Operands) -> EpilogueScratch:
     copies = sum(pl.cdiv(smem.shape[1], _VECTOR_BOX) for smem in vectors.values())
     early_copies = 0
     if operands.residual is not None:
-        per_piece, buffers = (
-            copies_per_piece(operands.residual.dtype),
-            plan.staging_buffers[operands.residual.dtype],
-        )
+        per_piece = copies_per_piece(operands.residual.dtype)
+        buffers = plan.staging_buffers[operands.residual.dtype]
         copies += buffers * per_piece
         early_copies = (len(_pieces(plan)) - buffers) * per_piece
     barriers = [
@@ -115,12 +113,9 @@ class Epilogue:
         stores, uses = [], dict.fromkeys(self._staging, 0)
         for index, piece in enumerate(self._pieces):
             for result, ref in enumerate(self._results):
-                name, holds_residual = ref.dtype.name, ref.dtype.name == self._residual_dtype_name
-                stores.append(
-                    Store(
-                        piece, result, (index if holds_residual else uses[name]) % self._staging[name].buffers
-                    )
-                )
+                name = ref.dtype.name
+                turn = index if name == self._residual_dtype_name else uses[name]
+                stores.append(Store(piece, result, turn % self._staging[name].buffers))
                 uses[name] += 1
         return stores
 
@@ -276,10 +271,8 @@ class Epilogue:
 
     def _windows(self, ref: Ref, entry: Any, tile: Tile, piece: Piece, buffer: int) -> list[tuple[Ref, Ref]]:
         """The pairs of shared and global memory between which TMA copies a piece."""
-        rows, column = (
-            pl.ds(tile.row + piece.start, piece.rows),
-            self._first_column(tile) + piece.panel * PANEL,
-        )
+        rows = pl.ds(tile.row + piece.start, piece.rows)
+        column = self._first_column(tile) + piece.panel * PANEL
         return [
             (smem, ref.at[*entry, rows, tile.row_class, columns])
             for smem, columns in self._staging[ref.dtype.name].windows(buffer, piece.rows, column)
