@@ -76,4 +76,4 @@ def gram(x: jax.Array, cluster_size: int = 4) -> jax.Array:
 
 if __name__ == "__main__":  # Needs a Hopper GPU.
     x = jax.random.randint(jax.random.key(0), (8, 5000, COLUMNS), -3, 4).astype(jnp.bfloat16)
-    print("error:", jnp.abs(gram(x) - jnp.matmul(x.mT, x, preferred_element_type=jnp.float32)).max())
+    print("error:", jnp.abs(jax.jit(gram)(x) - jnp.matmul(x.mT, x, preferred_element_type=jnp.float32)).max())
