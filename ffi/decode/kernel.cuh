@@ -78,6 +78,9 @@ __device__ void Attend(const Pools& pools, const Params& p) {
       float* results = reinterpret_cast<float*>(shared + ResultsOffset(tiling));
       Consume<Format, kDim, kGroups>(p, Consumer(tiling, warp), share, ring, control.draft_rows[warp],
                                      results, exchange);
+    } else if (tiling.clustered) {
+      // As in Consume. Under racecheck, a warp that neither waits nor exits holds up the others.
+      ClusterWait();
     }
     if (tiling.clustered) exchange.Receive(control.placement.share);
   }
