@@ -3,6 +3,7 @@
 - `formats`: how a tile lies in shared memory, and the copies that fill it.
 - `streams`: where in global memory an operand's tiles come from.
 - `pipeline`: the stages and barriers through which some streams pass.
+- `gather`: a stream and a pipeline for rows by index.
 - `schedules`: which work a block does, and in what order.
 - `roles`: the launch, and which warps produce and consume.
 - `registers`, `staging`: a consumer's arrays, and their way out to global memory.

@@ -74,6 +74,7 @@ class Panels(TileFormat):
     dtype: np.dtype
     block_rows: int | None = None  # By default all.
     box_rows: int | None = None  # The most in one copy. By default a block's.
+    loaded_rows: int | None = None  # Of each block, if not all. The others keep what they held.
     is_pair: bool = False  # Holds two tiles, as `[block of rows, panel, tile, row, column]`.
     # Adds the view `whole`, `[slot, row, column]`, which one wgmma can take as its right operand. It is right
     # only for 16-bit tiles with one panel, or with blocks of 64 rows.
@@ -87,8 +88,8 @@ class Panels(TileFormat):
     @property
     def boxes(self) -> list[Box]:
         blocks, panels, height, width = self._shape
-        most = self.box_rows or height
-        spans = [(row, min(most, height - row)) for row in range(0, height, most)]
+        most, loaded = self.box_rows or height, self.loaded_rows or height
+        spans = [(row, min(most, loaded - row)) for row in range(0, loaded, most)]
         tiles = [(0,), (1,)] if self.is_pair else [()]
         return [
             Box((block, panel, *tile, pl.ds(row, rows)), (block * height + row, panel * width), (rows, width))

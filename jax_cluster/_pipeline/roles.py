@@ -63,6 +63,7 @@ def run_roles(
     consume: Callable[[jax.Array], None],
     *,
     registers: Registers | None,
+    one_producer_has_all_warps: bool = False,
 ) -> None:
     """Gives each of up to four producers a warp of the last warpgroup. The others call `consume(warpgroup)`."""
     consumers = lax.axis_size(WARPGROUP) - 1
@@ -71,6 +72,9 @@ def run_roles(
     def _() -> None:
         if registers:
             plgpu.set_max_registers(registers.producer, action="decrease")
+        if one_producer_has_all_warps:
+            (produce,) = producers
+            return produce()
 
         @plgpu.warp_map
         def _(warp: jax.Array) -> None:

@@ -43,6 +43,8 @@ class Launch[Operands, Options, Results]:
     on_shard: Callable[[Operands, Options], Results] | None = None
     # Runs instead where each device holds a part of the "contracted" axis.
     across_devices: Callable[[Operands, Options, SumOverDevices], Results] | None = None
+    # May give other launches' results in its place, where lowering finds an Auto mesh.
+    on_auto_mesh: Callable[[Operands, Options], Results | None] = lambda operands, options: None
     tunable: Tunable[Operands, Options] | None = None
     exports_kernel: bool = True  # Otherwise `jax.export` gets the definition.
     takes_64_bits: bool = False  # Mosaic does not: its index arithmetic is 32-bit.
@@ -94,6 +96,10 @@ class _Call:
 
     def flat(self, function: _Pass, *leaves: jax.Array) -> list[jax.Array]:
         return jax.tree.leaves(function(self.operand_tree.unflatten(leaves), self.options))
+
+    def run_on_auto_mesh(self, *whole: jax.Array) -> list[jax.Array]:
+        instead = self.flat(self.launch.on_auto_mesh, *whole)
+        return instead or sharding.on_auto_mesh(self.run_shard, self.signature, whole)
 
     def run_shard(self, contracted_over: sharding.MeshAxes, *shards: jax.Array) -> list[jax.Array]:
         if not contracted_over:
@@ -206,7 +212,7 @@ def _lower(
     if not call.launch.exports_kernel and jax_internals.lowering_for_export(ctx):
         function = functools.partial(call.flat, call.launch.definition)
     elif partitionable and jax_internals.lowering_for_auto_mesh(ctx):
-        function = lambda *whole: sharding.on_auto_mesh(call.run_shard, call.signature, whole)
+        function = call.run_on_auto_mesh
     elif on_gpu or call.interpreted:
         function = core.jaxpr_as_fun(kernel)
     else:

@@ -8,7 +8,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils as mosaic
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm, vector
+from jaxlib.mlir.dialects import arith, llvm, memref, vector
 
 from jax_cluster.primitives.scalar import Index
 from jax_cluster.primitives.smem import Ref
@@ -88,6 +88,71 @@ def store_operand(destination: Ref, value: jax.Array) -> None:
             )
 
     store_matrices(destination, value)
+
+
+GATHERED_ROWS = 16  # At a time: each thread of a warpgroup copies 16 bytes.
+
+
+def start_gather(destination: Ref, rows: Ref, sources: Ref, first: Index, column: Index) -> None:
+    """In a warpgroup, starts filling a 16-bit `swizzled_smem` panel with `rows[sources[first:], column:]`.
+
+    Past the end of `sources` its last entry repeats, and past the last column there are zeros.
+    """
+    splat = plgpu.Layout.WG_SPLAT
+    refs = plgpu.RefType((plgpu.SwizzleTransform(128),)), plgpu.RefType(), plgpu.RefType()
+
+    @plgpu.inline_mgpu(arg_types=(*refs, splat, splat))
+    def gather(
+        _: object, panel: ir.Value, array: ir.Value, indices: ir.Value, *corner: mgpu.FragmentedArray
+    ) -> None:
+        i32, (height, _), (_, width), (count,) = (
+            ir.IntegerType.get_signless(32),
+            destination.shape,
+            rows.shape,
+            sources.shape,
+        )
+        first, column = (x.registers.item() for x in corner)
+        row, chunk = (
+            arith.shrui(mosaic.thread_idx(), mgpu.c(3, i32)),
+            arith.andi(mosaic.thread_idx(), mgpu.c(7, i32)),
+        )
+        swizzled = arith.xori(mosaic.thread_idx(), arith.andi(row, mgpu.c(7, i32)))
+        target = arith.addi(
+            llvm.ptrtoint(i32, mosaic.memref_ptr(panel)), arith.muli(swizzled, mgpu.c(16, i32))
+        )
+        column = arith.addi(column, arith.muli(chunk, mgpu.c(8, i32)))
+        is_inside = arith.cmpi(arith.CmpIPredicate.slt, column, mgpu.c(width, i32))
+        size = arith.select(is_inside, mgpu.c(16, i32), mgpu.c(0, i32))
+        origin = mosaic.getelementptr(
+            mosaic.memref_ptr(array),
+            [arith.select(is_inside, column, mgpu.c(0, i32))],
+            array.type.element_type,
+        )
+
+        def source_of(offset: int) -> ir.Value:
+            index = arith.minui(
+                arith.addi(arith.addi(first, row), mgpu.c(offset, i32)), mgpu.c(count - 1, i32)
+            )
+            return memref.load(indices, [arith.index_castui(ir.IndexType.get(), index)])
+
+        offsets = range(0, height, GATHERED_ROWS)
+        for offset, source in zip(offsets, [source_of(offset) for offset in offsets], strict=True):
+            mosaic.inline_ptx(
+                f"{{ .reg .b64 from; mad.wide.u32 from, $1, {2 * width}, $2; "
+                f"cp.async.cg.shared.global [$0 + {128 * offset}], [from], 16, $3; }}",
+                target,
+                source,
+                origin,
+                size,
+            )
+        mosaic.inline_ptx("cp.async.commit_group;")
+
+    gather(destination, rows, sources, jnp.int32(first), jnp.int32(column))
+
+
+def wait_for_gathers(later: int) -> None:
+    """Waits for all but a thread's `later` latest gathers, and orders them before the wgmmas that follow."""
+    _order_memory(f"cp.async.wait_group {later}; fence.proxy.async.shared::cta;")
 
 
 def any_in_warp(flags: jax.Array) -> jax.Array:

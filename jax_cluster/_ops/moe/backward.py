@@ -29,7 +29,7 @@ def moe_backward(x: BackwardOperands, options: Options) -> Layer:
     if x.gate is None:
         x = _with_preactivations(x, options)
     layer, routing = on_this_device(x.primal, batch)
-    # Or XLA would reuse the rows that the forward pass gathered, and keep them until now.
+    # Or XLA could gather the rows long before they are needed.
     tokens, d_out = lax.optimization_barrier((layer.x, per_example(x.d_out, batch)))
     dtype, is_float16 = tokens.dtype, tokens.dtype == jnp.float16
     # A cotangent that may lie outside float16's range stays in float32, for the products to scale.
@@ -68,7 +68,7 @@ def moe_backward(x: BackwardOperands, options: Options) -> Layer:
 
 
 def _with_preactivations(x: BackwardOperands, options: Options) -> BackwardOperands:
-    # Or XLA would keep the rows that the forward pass gathered.
+    # Or XLA would share the forward pass's product, and keep its results until now.
     primal, d_out = lax.optimization_barrier((x.primal, x.d_out))
     _, gate, up = moe_forward(primal, options)
     return BackwardOperands(primal, gate, up, d_out)

@@ -3,11 +3,8 @@
 import dataclasses
 from collections.abc import Callable
 
-import jax
-import jax.numpy as jnp
-
 from jax_cluster._ops.moe.backward import moe_backward
-from jax_cluster._ops.moe.forward import moe_forward
+from jax_cluster._ops.moe.forward import moe_forward, preactivations
 from jax_cluster._ops.moe.operands import BackwardOperands, Layer, Operands, Options, Results
 from jax_cluster._runtime.launch import Launch
 from jax_cluster._runtime.transforms.signature import AxesTable
@@ -15,16 +12,20 @@ from jax_cluster._runtime.types import PyTree
 
 
 # The order of the rows depends on how tokens and experts are divided, and on an Auto mesh XLA may divide the two
-# passes differently. So there the backward pass computes the pre-activations again. Where tracing did not
-# show the mesh, their place is already promised, and NaNs fill it.
+# passes differently. So there the backward pass computes the pre-activations again. Where tracing did not show the
+# mesh, they are promised already. Then launches of their own make them, which XLA drops unless they leave the program.
+def _forward_on_auto_mesh(x: Operands, options: Options) -> Results | None:
+    if not options.saves:
+        return None
+    return Results(FORWARD(x, dataclasses.replace(options, saves=False)).out, *preactivations(x, options))
+
+
+def _backward_on_auto_mesh(x: BackwardOperands, options: Options) -> Layer | None:
+    return None if x.gate is None else BACKWARD(x._replace(gate=None, up=None), options)
+
+
 def _forward_on_shard(x: Operands, options: Options) -> Results:
-    out, *_ = FORWARD(x, dataclasses.replace(options, saves=False, is_partial=True))
-    _, *saved = jax.eval_shape(lambda x: FORWARD.definition(x, options), x)
-    return Results(out, *(None if z is None else jnp.full(z.shape, jnp.nan, z.dtype) for z in saved))
-
-
-def _backward_on_shard(x: BackwardOperands, options: Options) -> Layer:
-    return BACKWARD(x._replace(gate=None, up=None), options)
+    return FORWARD(x, dataclasses.replace(options, is_partial=True))
 
 
 def _on_xla[X, Y](run: Callable[[X, Options], Y]) -> Callable[[X, Options], Y]:
@@ -63,6 +64,7 @@ FORWARD: Launch[Operands, Options, Results] = Launch(
     result_axes={"out": _TOKENS, "gate": _SAVED, "up": _SAVED},
     anchors=_WEIGHTS,
     on_shard=_forward_on_shard,
+    on_auto_mesh=_forward_on_auto_mesh,
 )
 BACKWARD: Launch[BackwardOperands, Options, Layer] = Launch(
     kernel=moe_backward,
@@ -70,5 +72,5 @@ BACKWARD: Launch[BackwardOperands, Options, Layer] = Launch(
     operand_axes=_backward_axes,
     result_axes=_layer_axes,
     anchors=_WEIGHTS,
-    on_shard=_backward_on_shard,
+    on_auto_mesh=_backward_on_auto_mesh,
 )

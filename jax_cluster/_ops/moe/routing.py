@@ -36,8 +36,12 @@ class Routing(NamedTuple):
         bounds, choice_of_row, row_of_choice = jax.vmap(sort)(keys)
         return cls(Groups.between(bounds), choice_of_row, row_of_choice.reshape(experts.shape), is_here)
 
+    @property
+    def token_of_row(self) -> jax.Array:
+        return self.choice_of_row // self.is_here.shape[-1]
+
     def tokens_to_rows(self, x: jax.Array) -> jax.Array:
-        return _take(lax.collapse(x, 1, 3), self.choice_of_row // self.is_here.shape[-1])[:, None]
+        return _take(lax.collapse(x, 1, 3), self.token_of_row)[:, None]
 
     def choices_to_rows(self, x: jax.Array) -> jax.Array:
         return _take(lax.collapse(x, 1), self.choice_of_row)[:, None]

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 
 from jax_cluster._ops.matmul import reference as dense
@@ -14,10 +15,12 @@ from jax_cluster._runtime.transforms.signature import AxesTable, per_example
 from jax_cluster._runtime.tuning.tunable import Tunable
 
 
-def multiply(factors: Factors, groups: Groups, options: Options) -> Results:
+def multiply(factors: Factors, groups: Groups, options: Options, sources: jax.Array | None = None) -> Results:
     """It has no derivative: see `vjp.product`. Beside a 16-bit factor, the other may be a float32 cotangent."""
-    row_numbers = jnp.arange(factors.a.shape[2], dtype=jnp.int32)[None]
-    return _launch(options)(Operands(factors, groups, row_numbers), options)
+    row_numbers = jnp.arange(factors.a.shape[2] if sources is None else sources.shape[1], dtype=jnp.int32)[
+        None
+    ]
+    return _launch(options)(Operands(factors, groups, row_numbers, sources), options)
 
 
 # The kernels are imported on first use, so that `import jax_cluster` outlives a change in Pallas.
@@ -50,10 +53,11 @@ def _operand_axes(operands: Operands, options: Options) -> AxesTable:
         factors, ragged = {"a": "batch one contracted row", "b": "batch one contracted column"}, "contracted"
     else:
         b = "batch expert " + ("column contracted" if options.transpose_b else "contracted column")
-        a, bias, ragged = "batch one row contracted", "batch expert column", "row"
+        a = f"batch one {'row' if operands.sources is None else 'source'} contracted"
+        bias, ragged = "batch expert column", "row"
         factors = {"a": a, "b": b, "a2": a, "b2": b, "bias": bias, "bias2": bias}
     groups = dict.fromkeys(Groups._fields, "batch expert")
-    return {"factors": factors, "groups": groups, "row_numbers": f"batch {ragged}"}
+    return {"factors": factors, "groups": groups, "row_numbers": f"batch {ragged}", "sources": "batch row"}
 
 
 def _result_axes(operands: Operands, options: Options) -> AxesTable:

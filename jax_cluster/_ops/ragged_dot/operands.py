@@ -24,10 +24,12 @@ class Operands(NamedTuple):
     factors: Factors
     groups: Groups
     row_numbers: jax.Array  # [1, M]. They count from 0, and so tell each device of a mesh which rows it has.
+    # [batch, M]. With ragged rows, row i is then `a`'s row `sources[i]`, which must be one of its rows.
+    sources: jax.Array | None = None
 
     @property
     def batch(self) -> int:
-        return max(map(len, jax.tree.leaves((self.factors, self.groups))))
+        return max(map(len, jax.tree.leaves((self.factors, self.groups, self.sources))))
 
     @property
     def own_groups(self) -> Groups:
@@ -46,9 +48,13 @@ class Options(dense.Options):
 
 def result_shape(x: Operands, options: Options) -> tuple[int, int, int, int]:
     m, n, _ = dense.dimensions(x.factors, options)
-    return x.batch, x.groups.number if options.transpose_a else 1, m, n
+    return (x.batch, x.groups.number, m, n) if options.transpose_a else (x.batch, 1, x.row_numbers.size, n)
 
 
 def tuning_keys(x: Operands, options: Options) -> list[KeyParts]:
     key, *_ = dense.tuning_keys(x.factors, options)
-    return [{**key, "groups": x.groups.starts.shape}]
+    key = {**key, "groups": x.groups.starts.shape}
+    if x.sources is None:
+        return [key]
+    gathered_first = f"{x.factors.a.dtype}{[x.batch, 1, x.sources.shape[1], x.factors.a.shape[3]]}"
+    return [key | {"sources": x.sources}, key | {"a": gathered_first}]

@@ -42,6 +42,8 @@ def definition(x: Operands, options: Options) -> Results:
             return blank
         own = lambda array: lax.dynamic_index_in_dim(array, index // (batch // len(array)))
         factors, groups = jax.tree.map(own, (x.factors, x.own_groups))
+        if x.sources is not None:
+            factors = factors._replace(a=factors.a.at[:, :, own(x.sources)[0]].get(mode="promise_in_bounds"))
         return (_ragged_contraction if options.transpose_a else _ragged_rows)(factors, groups, blank, options)
 
     if batch == 1:

@@ -31,6 +31,10 @@ def moved_weights(compiled):
     return [sizes for sizes in shapes if sizes & {D, D // 2, D // 4} and sizes & {F, F // 2, F // 4}]
 
 
+def sorted_lengths(compiled):
+    return set(map(int, re.findall(r"s32\[(?:1,)?(\d+)\]\S*\) sort\(", compiled.as_text())))
+
+
 def with_gradients(fn):
     """The cotangent is fixed, so the output's roundings do not reach the gradients."""
 
@@ -118,19 +122,31 @@ def test_moe_mlp(kind, specs):
 def test_each_device_orders_only_its_own_tokens(kind, each_path_on_cpu):
     compiled = check(layer, kind, LAYER, layer_specs(P("data", "model")))
     if (kind, each_path_on_cpu) != ("auto", "xla_path"):  # There XLA divides the definition as it sees fit.
-        assert set(re.findall(r"s32\[(?:1,)?(\d+)\]\S*\) sort\(", compiled.as_text())) == {
-            str(EXPERTS.size // 8)
-        }
+        assert sorted_lengths(compiled) == {EXPERTS.size // 8}
 
 
-def test_a_backward_pass_may_leave_the_auto_mesh():
-    mesh, cotangent = make_mesh("auto", data=2, model=4), normal(9, *LAYER[0].shape)
-    vjp, pull = jax.jit(functools.partial(jax.vjp, layer)), jax.jit(lambda pull_back: pull_back(cotangent))
-    _, pull_back = vjp(*shard(mesh, LAYER, layer_specs(P("data"), "model")))
+MESH = functools.partial(make_mesh, "auto", data=2, model=4)
+SPECS = layer_specs(P("data"), "model")
+
+
+def on_unseen_mesh(fn):
+    """With NumPy's arrays, tracing does not see the mesh of `in_shardings`."""
+    shardings = [jax.NamedSharding(MESH(), spec) for spec in SPECS]
+    return jax.jit(fn, in_shardings=shardings).lower(*map(np.asarray, LAYER)).compile()
+
+
+@pytest.mark.parametrize("is_seen", [True, False])
+def test_a_backward_pass_may_leave_the_auto_mesh(is_seen):
+    vjp, cotangent = jax.jit(functools.partial(jax.vjp, layer)), normal(9, *LAYER[0].shape)
+    pull = jax.jit(lambda pull_back: pull_back(cotangent))
+    sharded = vjp if is_seen else on_unseen_mesh(functools.partial(jax.vjp, layer))
+    _, pull_back = sharded(*shard(MESH(), LAYER, SPECS))
     assert_alike(pull(jax.device_put(pull_back, jax.devices("cpu")[0])), pull(vjp(*LAYER)[1]))
 
 
-def test_moe_mlp_on_a_mesh_that_tracing_does_not_see():
-    mesh, fn = make_mesh("auto", data=2, model=4), with_gradients(layer)
-    shardings = [jax.NamedSharding(mesh, spec) for spec in layer_specs(P("data"), "model")]
-    assert_alike(jax.jit(fn, in_shardings=shardings)(*map(np.asarray, LAYER)), jax.jit(fn)(*LAYER))
+def test_moe_mlp_on_a_mesh_that_tracing_does_not_see(each_path_on_cpu):
+    fn = with_gradients(layer)
+    compiled = on_unseen_mesh(fn)
+    assert_alike(compiled(*shard(MESH(), LAYER, SPECS)), jax.jit(fn)(*LAYER))
+    if each_path_on_cpu != "xla_path":
+        assert sorted_lengths(compiled) == {EXPERTS.size // 2}

@@ -43,11 +43,11 @@ def scratch_types(plan: Plan, operands: Operands) -> Scratch:
     return Scratch(pipeline, Epilogue.scratch(plan, operands), slots_unused)
 
 
-def pipelines(plan: Plan, operands: Operands, scratch: Scratch) -> list[Pipeline]:
+def pipelines(plan: Plan, operands: Operands, scratch: Scratch, height: int | None = None) -> list[Pipeline]:
     """One for each term, all through the same slots."""
     return [
         Pipeline(streams, scratch.pipeline, starts_free=True, loads_first=1)
-        for streams in factors.terms(plan, operands)
+        for streams in factors.terms(plan, operands, height)
     ]
 
 
@@ -65,29 +65,30 @@ def kernel(
         else:
             _consume_tiles(plan, schedule, terms[0], epilogue)
 
-    run_roles(warpgroup, [lambda: produce(plan, schedule, part, terms)], consume, registers=plan.registers)
+    run_roles(warpgroup, [lambda: _produce(plan, schedule, part, terms)], consume, registers=plan.registers)
 
 
-def produce(plan: Plan, schedule: Schedule[Work], part: Index, terms: Sequence[Pipeline]) -> None:
-    problem, steps = plan.problem, plan.steps_per_term
-
-    @pl.loop(0, schedule.count)
-    def _(work_index: jax.Array) -> None:
-        work = schedule[work_index]
-        first_k = (work.split * plan.config.cluster_k + part) * (steps * plan.tile_k)
-        # A class of rows starts as far before 0 as its rows are misaligned. TMA reads zeros there.
-        first_k -= work.row_class * (problem.k % plan.tile_k) & (plan.a_alignment // problem.itemsize - 1)
-
-        for term, pipeline in enumerate(terms):
-
-            @pl.loop(0, steps)
-            def _(index: jax.Array) -> None:
-                step = work_index * plan.steps + term * steps + index
-                if plan.alternates:
-                    index = jnp.where(work_index & 1 == 1, steps - 1 - index, index)
-                pipeline.fill(step, *factors.corners(plan, work, first_k + index * plan.tile_k))
-
+def _produce(plan: Plan, schedule: Schedule[Work], part: Index, terms: Sequence[Pipeline]) -> None:
+    pl.loop(0, schedule.count)(lambda index: produce_tile(plan, terms, index, schedule[index], part))
     terms[0].drain_after(schedule.count * plan.steps)
+
+
+def produce_tile(
+    plan: Plan, terms: Sequence[Pipeline], work_index: jax.Array, work: Work, part: Index = 0
+) -> None:
+    problem, steps = plan.problem, plan.steps_per_term
+    first_k = (work.split * plan.config.cluster_k + part) * (steps * plan.tile_k)
+    # A class of rows starts as far before 0 as its rows are misaligned. TMA reads zeros there.
+    first_k -= work.row_class * (problem.k % plan.tile_k) & (plan.a_alignment // problem.itemsize - 1)
+
+    for term, pipeline in enumerate(terms):
+
+        @pl.loop(0, steps)
+        def _(index: jax.Array) -> None:
+            step = work_index * plan.steps + term * steps + index
+            if plan.alternates:
+                index = jnp.where(work_index & 1 == 1, steps - 1 - index, index)
+            pipeline.fill(step, *factors.corners(plan, work, first_k + index * plan.tile_k))
 
 
 def _consume_tiles(plan: Plan, schedule: Schedule[Work], pipeline: Pipeline, epilogue: Epilogue) -> None:

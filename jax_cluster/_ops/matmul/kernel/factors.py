@@ -21,12 +21,17 @@ from jax_cluster.primitives.scalar import Index
 from jax_cluster.primitives.smem import Ref
 
 
-def terms(plan: Plan, operands: Operands) -> list[tuple[Stream, Stream]]:
-    """For each product in the sum, the streams of `a` and of `b`. All terms pass through the same slots."""
+def terms(plan: Plan, operands: Operands, height: int | None = None) -> list[tuple[Stream, Stream]]:
+    """For each product in the sum, the streams of `a` and of `b`. All terms pass through the same slots.
+
+    `height`, here and below, is one of the plan's `heights`. By default it is the whole tile's.
+    """
     x, batch_shape = operands, operands.batch_shape
     factors = [(x.a, x.b), (x.a2, x.b2)][: plan.problem.terms]
     up = x.b2 if x.gated else None
-    return [(_a_stream(plan, a, batch_shape), _b_stream(plan, b, up, batch_shape)) for a, b in factors]
+    return [
+        (_a_stream(plan, a, batch_shape, height), _b_stream(plan, b, up, batch_shape)) for a, b in factors
+    ]
 
 
 def corners(plan: Plan, work: Work, k: Index) -> tuple[Corner, Corner]:
@@ -37,7 +42,13 @@ def corners(plan: Plan, work: Work, k: Index) -> tuple[Corner, Corner]:
 
 
 def start_product(
-    plan: Plan, slots: Sequence[Slots], panel: Index, branch: int, slot: Index, accumulator: Ref
+    plan: Plan,
+    slots: Sequence[Slots],
+    panel: Index,
+    branch: int,
+    slot: Index,
+    accumulator: Ref,
+    height: int | None = None,
 ) -> None:
     """Starts adding one slot's product for one panel of `b` to `accumulator`."""
     (a_slots, b_slots), problem = slots, plan.problem
@@ -45,6 +56,7 @@ def start_product(
     b = b.at[branch] if problem.branches > 1 else b
     b = b if problem.transpose_b else b.transpose((1, 0))
     for span, (start, size) in enumerate(plan.row_spans):
+        size = min(size, height or size)
         rows = pl.ds(start, size)
         if plan.a_is_tiled:
             a = a_slots.for_compute.at[slot, :, rows]
@@ -55,13 +67,15 @@ def start_product(
         plgpu.wgmma(accumulator if size == plan.tile_m else accumulator.at[:, rows], b, a)
 
 
-def _a_stream(plan: Plan, a: Ref, batch_shape: tuple[int, int]) -> Stream:
+def _a_stream(plan: Plan, a: Ref, batch_shape: tuple[int, int], height: int | None) -> Stream:
     multicast = ALONG_N if plan.config.cluster_n > 1 else None
     stream = functools.partial(Stream, a, batch_shape=batch_shape, multicast=multicast)
     if plan.problem.transpose_a:
         return stream((Tiled if plan.a_is_tiled else Panels)(plan.tile_k, plan.tile_m, a.dtype))
     _, span_rows = plan.row_spans[0]
-    return stream(Panels(plan.tile_m, plan.tile_k, a.dtype, box_rows=span_rows), axes=(-3, -1))
+    return stream(
+        Panels(plan.tile_m, plan.tile_k, a.dtype, box_rows=span_rows, loaded_rows=height), axes=(-3, -1)
+    )
 
 
 def _b_stream(plan: Plan, b: Ref, up: Ref | None, batch_shape: tuple[int, int]) -> Stream:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
@@ -21,19 +22,33 @@ from jax_cluster.primitives.smem import Ref
 Arrays = list[jax.Array]
 Sums = Sequence[Arrays]  # By panel, then by branch: float32 [64 columns, rows].
 Overlapped = Callable[[], Arrays | None]  # A part of the epilogue that overlaps the main loop.
-Product = Callable[[Index, Ref], None]  # Starts adding a slot's product to an accumulator.
+RowCount = Callable[[Arrays], jax.Array]  # A tile's rows, from what the overlapped functions have returned.
+
+
+class Product(Protocol):
+    def __call__(self, slot: Index, accumulator: Ref, height: int | None = None) -> None:
+        """Starts adding a slot's product to an accumulator."""
 
 
 def multiply(
-    plan: Plan, pipeline: Pipeline, work_index: Index, overlapped: Sequence[Overlapped]
+    plan: Plan,
+    pipeline: Pipeline,
+    work_index: Index,
+    overlapped: Sequence[Overlapped],
+    rows: RowCount | None = None,
 ) -> tuple[Sums, Arrays]:
-    """This consumer's sums for one of the block's tiles, and all that the `overlapped` functions return."""
+    """This consumer's sums for one of the block's tiles, and all that the `overlapped` functions return.
+
+    The sums past its `rows` may be anything.
+    """
     branches = plan.problem.branches
     # If ptxas could see through this, it would hoist the wgmmas' descriptors out of the loop and spill them.
     first_step = lax.optimization_barrier(jnp.int32(work_index * plan.steps))
     products = own_products(plan, pipeline.slots)
-    summed = _sum_with_promotion if plan.problem.promotes else _sum_in_accumulators
-    sums, returned = summed(plan, pipeline, first_step, products, overlapped)
+    if plan.problem.promotes:
+        sums, returned = _sum_with_promotion(plan, pipeline, first_step, products, overlapped)
+    else:
+        sums, returned = _sum_in_accumulators(plan, pipeline, first_step, products, overlapped, rows)
     return [sums[i : i + branches] for i in range(0, len(sums), branches)], returned
 
 
@@ -64,17 +79,20 @@ def _sum_in_accumulators(
     first_step: jax.Array,
     products: Sequence[Product],
     overlapped: Sequence[Overlapped],
+    rows: RowCount | None,
 ) -> tuple[Arrays, Arrays]:
     """The first steps are unrolled, and one of the `overlapped` functions runs under the wgmmas of each."""
 
     def run(*accumulators: Ref) -> tuple[Arrays, Arrays]:
         returned: Arrays = []
 
-        def take_step(index: Index, under_products: Overlapped = lambda: None) -> None:
+        def take_step(
+            index: Index, under_products: Overlapped = lambda: None, height: int | None = None
+        ) -> None:
             step = first_step + index
             pipeline.wait(step)
             for product, accumulator in zip(products, accumulators, strict=True):
-                product(pipeline.slot(step), accumulator)
+                product(pipeline.slot(step), accumulator, height)
             returned.extend(under_products() or ())
             end_step(plan, pipeline, step, index)
 
@@ -82,8 +100,14 @@ def _sum_in_accumulators(
             # If ptxas saw that two unrolled steps have the same slot, it would keep their descriptors from one
             # to the other, and run out of uniform registers.
             take_step(index + opaque_zero(first_step + index), function)
-        if len(overlapped) < plan.steps:
+        if len(overlapped) < plan.steps and (rows is None or len(plan.heights) == 1):
             pl.loop(len(overlapped), plan.steps)(take_step)
+        elif len(overlapped) < plan.steps and rows is not None:
+            # A loop for each height, of which one runs: across a branch ptxas would serialise the wgmmas.
+            for height in reversed(plan.heights):
+                stop = jnp.where(plan.cut_to(height, rows(returned)), plan.steps, 0)
+                pl.loop(len(overlapped), stop)(functools.partial(take_step, height=height))
+                plgpu.wgmma_wait(0)  # Only wgmmas of one shape may share an accumulator while they run.
         for function in overlapped[plan.steps :]:
             returned.extend(function() or ())
         sums = [accumulator[...] for accumulator in accumulators]

@@ -2,6 +2,8 @@
 
 import functools
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental.pallas import cdiv
 
@@ -120,6 +122,16 @@ class Plan:
         unit = PANEL if self.problem.transpose_a else 8
         size = unit * cdiv(self.tile_m, unit * cdiv(self.tile_m, widest))
         return [(start, min(size, self.tile_m - start)) for start in range(0, self.tile_m, size)]
+
+    @property
+    def heights(self) -> list[int]:
+        """To which a tile with few rows can be cut, ascending. If there are several, a tile is one of `row_spans`."""
+        return [self.tile_m]
+
+    def cut_to(self, height: int, rows: jax.Array) -> jax.Array:
+        """Whether `height` is the least that has room for `rows`, or for a whole tile of them."""
+        lower = max((other for other in self.heights if other < height), default=0)
+        return (rows > lower) & (jnp.minimum(rows, self.tile_m) <= height)
 
     @property
     def accumulator_registers(self) -> int:

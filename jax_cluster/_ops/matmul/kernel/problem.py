@@ -29,6 +29,7 @@ class Problem:
     itemsize: int = 2
     transpose_a: bool = False
     transpose_b: bool = False
+    gathers: bool = False  # The rows of `a` are loaded by index.
     terms: int = 1  # Products that are summed.
     branches: int = 1  # Products that the activation combines.
     promotes: bool = False  # Each step's float8 sum is added to a float32 total.

@@ -56,7 +56,8 @@ def run(x: Operands, options: Options) -> Results:
         )
     else:
         form, kernel = "rows", functools.partial(rows.kernel, plan, epilogue_steps(factors, options))
-        table, scratch = span_table(groups, m, plan), block.scratch_types(plan, factors)
+        sources = None if x.sources is None else per_example(x.sources, batch, keep_shared=True)
+        table, scratch = rows.Tables(span_table(groups, m, plan), sources), block.scratch_types(plan, factors)
     (results,) = launch(
         kernel,
         name=f"{options.name}_{form}_{plan.name}",
@@ -84,7 +85,8 @@ def _is_empty(x: Operands) -> bool:
 def _problem(x: Operands, options: Options) -> Problem:
     # Padding for TMA makes a vector even of a bias with one column.
     biases = sum(bias is not None for bias in (x.factors.bias, x.factors.bias2))
-    return dataclasses.replace(Problem.of(x.factors, options), batch=x.batch, column_vectors=biases)
+    whole = dataclasses.replace(Problem.of(x.factors, options), batch=x.batch, column_vectors=biases)
+    return whole if x.sources is None else dataclasses.replace(whole, m=x.row_numbers.size, gathers=True)
 
 
 def _plan(x: Operands, options: Options) -> Plan:

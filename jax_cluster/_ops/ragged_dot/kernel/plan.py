@@ -1,6 +1,7 @@
 """The plans of the grouped products. Sizes are not known yet, so each is that of a dense product of typical groups."""
 
 import dataclasses
+import functools
 import itertools
 import math
 
@@ -10,11 +11,15 @@ from jax_cluster._ops.matmul.config import TILE_WIDTHS, MatmulConfig
 from jax_cluster._ops.matmul.kernel import cost
 from jax_cluster._ops.matmul.kernel.plan import Plan
 from jax_cluster._ops.matmul.kernel.problem import Problem
+from jax_cluster._pipeline import gather
 from jax_cluster._pipeline.registers import STRIP
 from jax_cluster._runtime.hardware import DeviceInfo
 from jax_cluster.primitives.cluster import resident_clusters
+from jax_cluster.primitives.ptx import GATHERED_ROWS
 
 _HEIGHTS = (16, 32, 48, 64, 96, 128, 160, 192, 256)
+_CUTS = 4  # Each height adds a loop to the kernel.
+_LEAST_CUT = 32  # A narrower wgmma takes as long, to read the weights.
 
 
 class RowsPlan(Plan):
@@ -34,6 +39,24 @@ class RowsPlan(Plan):
     def alternates(self) -> bool:
         """A row's result would then depend on the sizes of the groups before it."""
         return False
+
+    @property
+    def heights(self) -> list[int]:
+        if len(self.row_spans) > 1:
+            return super().heights
+        unit = max(_LEAST_CUT, 16 * cdiv(self.tile_m, 16 * _CUTS))
+        return [*range(unit, self.tile_m, unit), self.tile_m]
+
+    @property
+    def obstacle(self) -> str | None:
+        is_one_box = self.cluster_size == 1 and len(self.row_spans) == 1 and self.tile_m % GATHERED_ROWS == 0
+        if self.problem.gathers and not is_one_box:
+            return f"gathered rows need no cluster, and one wgmma of a multiple of {GATHERED_ROWS} rows"
+        return super().obstacle
+
+    @functools.cached_property
+    def stages(self) -> int:
+        return max(super().stages, gather.LEAST_STAGES * self.problem.gathers)
 
     @property
     def microseconds(self) -> float:
