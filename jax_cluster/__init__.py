@@ -9,6 +9,7 @@ from jax_cluster._ops.attention.config import AttentionConfig
 from jax_cluster._ops.attention.merge import merge_attention
 from jax_cluster._ops.decode.api import decode_attention, decode_step
 from jax_cluster._ops.im2col.api import im2col
+from jax_cluster._ops.loss.api import linear_cross_entropy
 from jax_cluster._ops.matmul.api import dot_general, gated_matmul, matmul
 from jax_cluster._ops.matmul.config import MatmulConfig
 from jax_cluster._ops.moe.api import moe_mlp
@@ -36,6 +37,7 @@ __all__ = [
     "gated_matmul",
     "im2col",
     "include_dir",
+    "linear_cross_entropy",
     "matmul",
     "merge_attention",
     "moe_mlp",

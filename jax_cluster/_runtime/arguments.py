@@ -85,6 +85,14 @@ def floats(name: str, value: ArrayLike) -> jax.Array:
     return array if array.dtype in FLOATS else array.astype(jnp.float32)
 
 
+def wide_floats(name: str, value: ArrayLike) -> jax.Array:
+    """Of 16 bits or more."""
+    x = as_array(name, value, jnp.floating, "a floating-point array")
+    if x.dtype.itemsize < 2:
+        raise TypeError(f"{name} must have at least 16 bits; got dtype {x.dtype}")
+    return x
+
+
 def static_count(name: str, value: object, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be a Python integer; got {value!r}")

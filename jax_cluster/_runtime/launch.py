@@ -20,8 +20,27 @@ from jax_cluster._runtime.transforms.signature import Array, AxesTable, Signatur
 from jax_cluster._runtime.tuning.tunable import Tunable, observer
 from jax_cluster._runtime.types import Mesh, PyTree
 
-SumOverDevices = Callable[[jax.Array], jax.Array]
 _Pass = Callable[[PyTree, Any], PyTree]  # From the operands and the options to the results.
+
+
+@dataclasses.dataclass(frozen=True)
+class Devices:
+    """Those along some mesh axes, which share out a launch's "contracted" axis."""
+
+    axes: sharding.MeshAxes
+
+    @property
+    def count(self) -> int:
+        return lax.axis_size(self.axes) if self.axes else 1
+
+    def sum[Tree](self, x: Tree) -> Tree:
+        return lax.psum(x, self.axes) if self.axes else x
+
+    def max(self, x: jax.Array) -> jax.Array:
+        return lax.pmax(x, self.axes) if self.axes else x
+
+
+ONE_DEVICE = Devices(())
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -42,7 +61,7 @@ class Launch[Operands, Options, Results]:
     # Runs instead on each device of a mesh. Its results may be wider, and are rounded once they are added up.
     on_shard: Callable[[Operands, Options], Results] | None = None
     # Runs instead where each device holds a part of the "contracted" axis.
-    across_devices: Callable[[Operands, Options, SumOverDevices], Results] | None = None
+    across_devices: Callable[[Operands, Options, Devices], Results] | None = None
     # May give other launches' results in its place, where lowering finds an Auto mesh.
     on_auto_mesh: Callable[[Operands, Options], Results | None] = lambda operands, options: None
     tunable: Tunable[Operands, Options] | None = None
@@ -104,9 +123,9 @@ class _Call:
     def run_shard(self, contracted_over: sharding.MeshAxes, *shards: jax.Array) -> list[jax.Array]:
         if not contracted_over:
             return self.flat(self.launch.on_shard or self.launch, *shards)
-        across_devices, psum = self.launch.across_devices, lambda x: lax.psum(x, contracted_over)
+        across_devices, devices = self.launch.across_devices, Devices(contracted_over)
         assert across_devices, "a launch with a contracted axis must say how to sum it"
-        return self.flat(lambda operands, options: across_devices(operands, options, psum), *shards)
+        return self.flat(lambda operands, options: across_devices(operands, options, devices), *shards)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)

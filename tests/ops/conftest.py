@@ -1,4 +1,4 @@
-"""For the interpreted tests of the products."""
+"""For the tests of the products, and of the operations that are made of them."""
 
 import dataclasses
 import threading
@@ -9,8 +9,20 @@ import pytest
 from jax._src.pallas.mosaic_gpu.interpret import race_detection_state, shared_memory
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jax_cluster._runtime import hardware
+from jax_cluster._runtime import dispatch, hardware
 from tests.support import interpreter_patches
+
+
+@pytest.fixture(params=["xla", "passes", pytest.param("kernel", marks=pytest.mark.gpu)])
+def implementation(request, monkeypatch):
+    """With "passes", the kernel's path runs on the CPU, where each launch is its definition."""
+    if request.param != "passes":
+        yield request.param
+        return
+    monkeypatch.setattr(dispatch, "_machine_obstacle", lambda: None)
+    with jax.default_device(jax.devices("cpu")[0]), dispatch.recorded_decisions() as decisions:
+        yield None
+    assert {decision.backend for decision in decisions} == {"kernel"}
 
 
 @pytest.fixture

@@ -39,7 +39,7 @@ def install():
     _patch_commit_groups()
     _patch_registers()  # It hands the equations to the patch above one at a time.
     _patch_negative_coordinates()
-    _patch_work_queue()
+    _patch_inline_ptx()
     _patch_panels()
     _patch_float32_staging()
     _patch_bookkeeping()
@@ -203,8 +203,8 @@ def _patch_negative_coordinates():
         return value, layout, clock
 
 
-def _patch_work_queue():
-    """Its inline PTX, which returns values and so cannot be skipped."""
+def _patch_inline_ptx():
+    """That which returns values, and so cannot be skipped."""
 
     def increment(token, key):
         memory, key = callbacks._get_shared_memory(), callbacks.HostAllocationKey.from_array(key)
@@ -214,6 +214,8 @@ def _patch_work_queue():
 
     @_wrap(jaxpr_interpret.JaxprInterpreter, "_interpret_inline_mgpu_p")
     def _(original, self, eqn, token, read_inputs):
+        if eqn.params["mgpu_fn"].__name__ == "vote":  # The whole warpgroup votes as one warp.
+            return token, [jnp.any(read_inputs()[0])]
         if eqn.params["mgpu_fn"].__name__ == "broadcast":
             return token, read_inputs()
         if eqn.params["mgpu_fn"].__name__ != "increment":

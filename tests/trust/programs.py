@@ -14,6 +14,7 @@ from tests.ops.attention import oracle as attention_oracle
 from tests.ops.decode import cases as decode_cases
 from tests.ops.decode import oracle as decode_oracle
 from tests.ops.im2col import cases as im2col_cases
+from tests.ops.loss import cases as loss_cases
 from tests.ops.matmul import cases as matmul_cases
 from tests.ops.moe import cases as moe_cases
 from tests.ops.ragged_dot import cases as ragged_cases
@@ -111,8 +112,10 @@ class RaggedDot:
 
 
 @dataclasses.dataclass
-class Moe:
-    case: moe_cases.Case
+class Drawn:
+    """A case that draws and judges its own arguments."""
+
+    case: moe_cases.Case | loss_cases.Case
 
     def function(self, implementation):
         return self.case.function(implementation)
@@ -284,7 +287,11 @@ def every_kernel():
                 2999, 520, 200, sizes, True, out=jnp.float32, part=(1, 6), config=tiles(48, 128, cluster_n=2)
             )
         ),
-        "moe-mlp": Moe(moe_cases.Case(tokens=(700,), D=264, F=136, biases=True, first=2)),
+        "moe-mlp": Drawn(moe_cases.Case(tokens=(700,), D=584, F=136, biases=True, first=2)),
+        "loss": Drawn(loss_cases.Case(tokens=(2, 300), V=9001, D=520, bias="far")),
+        "loss-logits": Drawn(
+            loss_cases.Case(tokens=(700,), V=4999, transposed=True, smoothing=0.1, reduction="none")
+        ),
         "decode-short": Decode(decode(lengths=(700, 1, 70))),
         "decode-by-length": Decode(decode(lengths=(3000, 1, 70), capacity=20_000, tokens=4, mask="tree")),
         "decode-step": Decode(decode(capacity=20_000, cache_dtype=jnp.float8_e4m3fn, window=200), step=True),

@@ -10,17 +10,19 @@ import pytest
 from tests.ops.attention import cases as attention_cases
 from tests.ops.decode import test_attention as decode_tests
 from tests.ops.im2col import cases as im2col_cases
+from tests.ops.loss import cases as loss_cases
 from tests.ops.matmul import cases as matmul_cases
 from tests.ops.moe import cases as moe_cases
 from tests.ops.ragged_dot import cases as ragged_cases
-from tests.trust.programs import Attention, Decode, Im2col, Matmul, Moe, RaggedDot
+from tests.trust.programs import Attention, Decode, Drawn, Im2col, Matmul, RaggedDot
 
 FIRST_SEED = 1000  # Past those of the operations' own tests.
 FAMILIES = {  # How to make a program, how many programs, and how many draws of each.
     "attention": (lambda seed: Attention(attention_cases.random_case(seed)), 20, 20),
     "matmul": (lambda seed: Matmul(matmul_cases.random_case(seed, largest=1500)), 30, 24),
     "ragged_dot": (lambda seed: RaggedDot(ragged_cases.random_case(seed, largest=700)), 16, 15),
-    "moe_mlp": (lambda seed: Moe(moe_cases.random_case(seed)), 8, 4),
+    "moe_mlp": (lambda seed: Drawn(moe_cases.random_case(seed)), 8, 4),
+    "loss": (lambda seed: Drawn(loss_cases.random_case(seed)), 16, 4),
     "decode": (lambda seed: Decode(decode_tests.random_case(seed), step=seed % 3 == 0), 50, 14),
     "im2col": (lambda seed: Im2col(im2col_cases.random_case(seed)), 12, 15),
 }

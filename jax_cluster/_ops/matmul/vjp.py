@@ -22,7 +22,7 @@ from jax_cluster._ops.matmul.operands import (
     preactivation_dtype,
     tuning_keys,
 )
-from jax_cluster._runtime.launch import Launch, SumOverDevices
+from jax_cluster._runtime.launch import Devices, Launch
 from jax_cluster._runtime.promotion import standard_promotion
 from jax_cluster._runtime.transforms.signature import AxesTable
 from jax_cluster._runtime.tuning.tunable import Tunable
@@ -45,13 +45,15 @@ def _tuning_candidates(operands: Operands, options: Options) -> tuple[MatmulConf
     return call.tuning_candidates(operands, options)
 
 
-def _across_devices(operands: Operands, options: Options, psum: SumOverDevices) -> Results:
+def _across_devices(operands: Operands, options: Options, devices: Devices) -> Results:
     """Where devices share out K, the epilogue has to wait for the sum of their float32 parts."""
     bare = dataclasses.replace(options, out_dtype=FLOAT32, activation=None, preactivation_dtype=None)
     branches = [Operands(*operands[:4])]
     if operands.gated and operands.b2 is not None:
         branches = [Operands(operands.a, b) for b in (operands.b, operands.b2)]
-    return reference.epilogue([psum(launch(factors, bare).out) for factors in branches], operands, options)
+    return reference.epilogue(
+        [devices.sum(launch(factors, bare).out) for factors in branches], operands, options
+    )
 
 
 def _operand_axes(operands: Operands, options: Options) -> AxesTable:

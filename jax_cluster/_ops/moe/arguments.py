@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from jax_cluster._ops.matmul.arguments import promoted
 from jax_cluster._ops.moe.operands import Layer, Operands
 from jax_cluster._ops.ragged_dot.arguments import first_index
-from jax_cluster._runtime.arguments import FLOATS, Integers, as_array, check_shape, saturated_int32
+from jax_cluster._runtime.arguments import FLOATS, Integers, check_shape, saturated_int32, wide_floats
 from jax_cluster._runtime.dispatch import Implementation
 
 
@@ -21,7 +21,7 @@ def operands(
     implementation: Implementation,
 ) -> Operands:
     """`given` has the fields of `Layer`, as the caller shaped them."""
-    arrays = {name: _floats(name, value) for name, value in given.items() if value is not None}
+    arrays = {name: wide_floats(name, value) for name, value in given.items() if value is not None}
     for name in Layer._fields:
         if name not in arrays and name not in Layer._field_defaults:
             raise TypeError(f"{name} must be a floating-point array; got None")
@@ -58,13 +58,6 @@ def operands(
 
 def for_kernel(layer: Layer) -> Layer:
     return jax.tree.map(lambda x: x if x.dtype in FLOATS else x.astype(jnp.float32), layer)
-
-
-def _floats(name: str, value: ArrayLike) -> jax.Array:
-    x = as_array(name, value, jnp.floating, "a floating-point array")
-    if x.dtype.itemsize < 2:
-        raise TypeError(f"{name} must have at least 16 bits; got dtype {x.dtype}")
-    return x
 
 
 def _counted_from(first_expert: Integers, experts: jax.Array, count: int) -> jax.Array:

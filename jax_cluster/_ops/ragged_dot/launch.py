@@ -10,7 +10,7 @@ from jax_cluster._ops.matmul.config import MatmulConfig
 from jax_cluster._ops.ragged_dot import reference
 from jax_cluster._ops.ragged_dot.groups import Groups
 from jax_cluster._ops.ragged_dot.operands import Factors, Operands, Options, Results, tuning_keys
-from jax_cluster._runtime.launch import Launch, SumOverDevices
+from jax_cluster._runtime.launch import Devices, Launch
 from jax_cluster._runtime.transforms.signature import AxesTable, per_example
 from jax_cluster._runtime.tuning.tunable import Tunable
 
@@ -36,11 +36,11 @@ def _tuning_candidates(operands: Operands, options: Options) -> tuple[MatmulConf
     return call.tuning_candidates(operands, options)
 
 
-def _across_devices(x: Operands, options: Options, psum: SumOverDevices) -> Results:
+def _across_devices(x: Operands, options: Options, devices: Devices) -> Results:
     """Where devices share out the contracted axis, the bias and the rounding wait for the sum of their parts."""
     assert options.activation is None, "only `moe_mlp` has one, and it launches on each device's own shards"
     wide = dataclasses.replace(options, out_dtype=dense.accumulator_dtype(options.out_dtype))
-    sums = psum(_launch(options)(x._replace(factors=x.factors._replace(bias=None)), wide).out)
+    sums = devices.sum(_launch(options)(x._replace(factors=x.factors._replace(bias=None)), wide).out)
     if x.factors.bias is not None:
         group_of_row = x.own_groups.of_rows(sums.shape[2])
         bias, group_of_row = (per_example(array, x.batch) for array in (x.factors.bias, group_of_row))

@@ -187,6 +187,14 @@ def replicated(x: jax.Array) -> jax.Array:
     return jax.reshard(x, sharding.update(spec=PartitionSpec())) if any(sharding.spec) else x
 
 
+def sharded_like_rows(values: jax.Array, x: jax.Array) -> jax.Array:
+    """On an Explicit mesh, gives one value for each of `x`'s rows the sharding of those rows."""
+    sharding = jax.typeof(x).sharding
+    if not sharding.mesh.explicit_axes:
+        return values
+    return jax.reshard(values, sharding.update(spec=PartitionSpec(*sharding.spec[: values.ndim])))
+
+
 def sharded_like[Tree](gradients: Tree, primals: Tree) -> Tree:
     """On an Explicit mesh a backward rule must give each gradient its primal's sharding."""
 

@@ -71,8 +71,6 @@ def _install():
         return token, jnp.stack([keys[view] for view in avals])
 
     def interpret_ptx(self, eqn, token, read_inputs):
-        if eqn.params["mgpu_fn"].__name__ == "vote":  # The whole warpgroup votes as one warp.
-            return token, [jnp.any(read_inputs()[0])]
         if eqn.params["mgpu_fn"].__name__ == "fence":
             where = {"mesh_location": self.mesh_location, "thread": self.thread}
             return io_callback(callbacks.commit_smem, callbacks.TOKEN_SHAPE_DTYPE, token=token, **where), []

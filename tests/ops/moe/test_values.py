@@ -9,21 +9,9 @@ import numpy as np
 import pytest
 
 from jax_cluster import moe_mlp
-from jax_cluster._runtime import dispatch
 from tests.ops.matmul.cases import BF16, F32
 from tests.ops.moe.cases import CASES, Case, random_case
 from tests.support.interpreter import interpreted
-
-
-@pytest.fixture(params=["xla", "passes", pytest.param("kernel", marks=pytest.mark.gpu)])
-def implementation(request, monkeypatch):
-    if request.param != "passes":
-        yield request.param
-        return
-    monkeypatch.setattr(dispatch, "_machine_obstacle", lambda: None)
-    with jax.default_device(jax.devices("cpu")[0]), dispatch.recorded_decisions() as decisions:
-        yield None
-    assert {decision.backend for decision in decisions} == {"kernel"}
 
 
 @pytest.mark.parametrize("case", [*CASES, *(random_case(seed, largest=90) for seed in range(2))], ids=str)

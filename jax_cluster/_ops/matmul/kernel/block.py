@@ -52,14 +52,21 @@ def pipelines(plan: Plan, operands: Operands, scratch: Scratch, height: int | No
 
 
 def kernel(
-    plan: Plan, steps: Sequence[EpilogueStep], operands: Operands, results: Sequence[Ref], scratch: Scratch
+    plan: Plan,
+    steps: Sequence[EpilogueStep],
+    operands: Operands,
+    results: Sequence[Ref],
+    scratch: Scratch,
+    adds: Ref | None = None,
 ) -> None:
+    """`adds` is an int32 `[1]` that says whether to add to the results."""
     warpgroup = lax.axis_index(WARPGROUP)
     schedule, part = dense_schedule(plan, operands.batch_shape), rank(plan, ALONG_K)
     terms = pipelines(plan, operands, scratch)
 
     def consume(consumer: jax.Array) -> None:
-        epilogue = Epilogue(plan, steps, operands, results, scratch.epilogue, consumer)
+        is_added = None if adds is None else adds[0] != 0
+        epilogue = Epilogue(plan, steps, operands, results, scratch.epilogue, consumer, is_added)
         if plan.config.cluster_k > 1:
             _consume_part_of_tile(plan, schedule, part, terms[0], epilogue, scratch.slots_unused)
         else:

@@ -1,5 +1,6 @@
 """Launches the kernel on one device's operands."""
 
+import dataclasses
 import functools
 
 import jax
@@ -35,6 +36,38 @@ def run(operands: Operands, options: Options) -> Results:
             [_add_splits(x, plan.config.split_k) for x in partial_sums], operands, options
         )
     return jax.tree.map(lambda x: x.reshape(shape), results)
+
+
+def add_to(total: jax.Array, adds: jax.Array, operands: Operands, options: Options) -> jax.Array:
+    """Adds one product to a float32 `total` in place, or replaces it if the int32 `[1]` `adds` is 0.
+
+    It takes only scalars for the epilogue, and arrays that TMA can read and write as they are.
+    """
+    configs = addition_candidates(operands, options)
+    if options.config and options.config not in configs:
+        raise ValueError(f"config={options.config} does not fit: it is not one that can add to a total")
+    plan = Plan(_addition(operands, options), options.config or configs[0], hardware.target_device())
+    steps, in_place = epilogue_steps(operands, options), jax.new_ref(total[:, :, :, None])
+    launch(
+        lambda operands, results, adds, scratch: block.kernel(plan, steps, operands, results, scratch, adds),
+        name=f"{options.name}_adding_{plan.name}",
+        consumers=plan.consumers,
+        blocks=plan.workers,
+        cluster=schedule.cluster(plan),
+        results=(),
+        scratch=[block.scratch_types(plan, operands)],
+        approximate_math=False,
+    )(operands if options.transpose_a else operands._replace(a=operands.a[:, :, :, None]), [in_place], adds)
+    return jax.freeze(in_place)[:, :, :, 0]
+
+
+def addition_candidates(operands: Operands, options: Options) -> list[MatmulConfig]:
+    configs = cost.candidates(_addition(operands, options), hardware.target_device())
+    return [config for config in configs if config.split_k == config.cluster_k == 1]
+
+
+def _addition(operands: Operands, options: Options) -> Problem:
+    return dataclasses.replace(Problem.of(operands, options), disjoint_tiles=True)
 
 
 def plan_for(problem: Problem, options: Options) -> Plan:

@@ -58,7 +58,10 @@ class Epilogue:
         results: Sequence[Ref],
         scratch: EpilogueScratch,
         consumer: jax.Array,
+        adds: jax.Array | None = None,
     ) -> None:
+        """Where `adds` is true, TMA adds to the results in place of replacing them."""
+        self._adds = adds
         self._plan, self._steps, self._results, self._consumer = plan, steps, results, consumer
         self._slots = {name: Slots(*refs) for name, refs in scratch.staging.items()}
         self.operands = EpilogueOperands(plan, operands, scratch.operands, self._slots, consumer)
@@ -94,6 +97,11 @@ class Epilogue:
         for store in self._stores:
             self._store(work, store, zeros(store.piece.rows, store.dtype))
 
+    def store_piece(self, work: Work, index: int, value: jax.Array) -> None:
+        """For a kernel that has one result and runs its own steps. Pieces must come in order."""
+        store = self._stores[index]
+        self._store(work, store, value.astype(store.dtype))
+
     def _store(self, work: Work, store: _Store, value: jax.Array) -> None:
         staging, slots = self._plan.staging[store.dtype], self._slots[store.dtype.name]
         plgpu.wait_smem_to_gmem(self._stores_since_last_use(store), wait_read_only=True)
@@ -107,7 +115,13 @@ class Epilogue:
         def copy(box: Box, predicate: jax.Array | None = None) -> None:
             destination = window(self._results[store.result], corner, OUTPUT_AXES, box)
             source = staging.place_of(box, slots, self._consumer)
-            plgpu.copy_smem_to_gmem(source, destination, predicate, commit_group=False)
+            start = functools.partial(plgpu.copy_smem_to_gmem, source, destination, commit_group=False)
+            if self._adds is None:
+                start(predicate)
+            else:
+                assert predicate is None
+                start(self._adds, reduction_op="add")
+                start(~self._adds)
 
         def copy_all() -> None:
             for box in boxes:

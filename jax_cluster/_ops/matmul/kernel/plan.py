@@ -70,7 +70,7 @@ class Plan:
         """Whether some tile moves inwards, and so stores elements that its neighbour stores too."""
         row = (self.tiles_per_class * self.config.cluster_m - 1) * self.tile_m
         column = (self.tile_columns * self.config.cluster_n - 1) * self.tile_n
-        return row > self.last_row or column > self.last_column
+        return (row > self.last_row or column > self.last_column) and not self.problem.disjoint_tiles
 
     @property
     def alternates(self) -> bool:

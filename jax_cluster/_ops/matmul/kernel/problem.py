@@ -30,6 +30,7 @@ class Problem:
     transpose_a: bool = False
     transpose_b: bool = False
     gathers: bool = False  # The rows of `a` are loaded by index.
+    disjoint_tiles: bool = False  # No element may be computed twice, as when the results are added up.
     terms: int = 1  # Products that are summed.
     branches: int = 1  # Products that the activation combines.
     promotes: bool = False  # Each step's float8 sum is added to a float32 total.

@@ -1,0 +1,1 @@
+"""Device code: the main loop of the matmul kernel, with a softmax for its epilogue."""
