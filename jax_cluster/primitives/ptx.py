@@ -98,6 +98,7 @@ def start_gather(destination: Ref, rows: Ref, sources: Ref, first: Index, column
 
     Past the end of `sources` its last entry repeats, and past the last column there are zeros.
     """
+    (height, _), (_, width), (count,) = destination.shape, rows.shape, sources.shape
     splat = plgpu.Layout.WG_SPLAT
     refs = plgpu.RefType((plgpu.SwizzleTransform(128),)), plgpu.RefType(), plgpu.RefType()
 
@@ -105,21 +106,11 @@ def start_gather(destination: Ref, rows: Ref, sources: Ref, first: Index, column
     def gather(
         _: object, panel: ir.Value, array: ir.Value, indices: ir.Value, *corner: mgpu.FragmentedArray
     ) -> None:
-        i32, (height, _), (_, width), (count,) = (
-            ir.IntegerType.get_signless(32),
-            destination.shape,
-            rows.shape,
-            sources.shape,
-        )
-        first, column = (x.registers.item() for x in corner)
-        row, chunk = (
-            arith.shrui(mosaic.thread_idx(), mgpu.c(3, i32)),
-            arith.andi(mosaic.thread_idx(), mgpu.c(7, i32)),
-        )
-        swizzled = arith.xori(mosaic.thread_idx(), arith.andi(row, mgpu.c(7, i32)))
-        target = arith.addi(
-            llvm.ptrtoint(i32, mosaic.memref_ptr(panel)), arith.muli(swizzled, mgpu.c(16, i32))
-        )
+        i32, (first, column) = ir.IntegerType.get_signless(32), (x.registers.item() for x in corner)
+        thread = arith.andi(mosaic.thread_idx(), mgpu.c(WARPGROUP_THREADS - 1, i32))
+        row, chunk = arith.shrui(thread, mgpu.c(3, i32)), arith.andi(thread, mgpu.c(7, i32))
+        swizzled = arith.muli(arith.xori(thread, arith.andi(row, mgpu.c(7, i32))), mgpu.c(16, i32))
+        target = arith.addi(llvm.ptrtoint(i32, mosaic.memref_ptr(panel)), swizzled)
         column = arith.addi(column, arith.muli(chunk, mgpu.c(8, i32)))
         is_inside = arith.cmpi(arith.CmpIPredicate.slt, column, mgpu.c(width, i32))
         size = arith.select(is_inside, mgpu.c(16, i32), mgpu.c(0, i32))

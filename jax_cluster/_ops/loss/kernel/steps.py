@@ -10,8 +10,17 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_cluster._ops.loss.logits import LOG2_E, LOWEST, Keeps, Options, Statistics, cap_derivative, exp
-from jax_cluster._pipeline.registers import MATRIX, PER_COLUMN, PER_ROW, ROWS, STRIP, across, down
-from jax_cluster.primitives import ptx
+from jax_cluster._pipeline.registers import (
+    MATRIX,
+    PER_COLUMN,
+    PER_ROW,
+    ROWS,
+    STRIP,
+    across,
+    down,
+    split_columns,
+    zeros,
+)
 from jax_cluster.primitives.smem import Ref
 
 _SMALL_ARGUMENT = 1 / 8  # Of tanh, whose series is then exact to float32 in three terms.
@@ -53,9 +62,11 @@ def take_in(
         logits += down(bias.astype(jnp.float32))
     if options.soft_cap is not None:
         logits = _capped(logits, options.soft_cap)
-    logits, label_logit, logit_sum = _pick_and_mask(
-        logits, first, running.labels, columns, label_logit, logit_sum
-    )
+    label_logit += _picked(logits, running.labels - first)
+    if logit_sum is not None:
+        logits = _masked(logits, first, columns, 0.0)
+        logit_sum += logits.sum(axis=1)
+    logits = _masked(logits, first, columns, -math.inf)
 
     new_max = jnp.maximum(row_max, logits.max(axis=1))
     if running.shift is None:
@@ -69,33 +80,27 @@ def take_in(
     return running._replace(statistics=statistics), kept
 
 
-_Picked = tuple[jax.Array, jax.Array, jax.Array | None]
+def _picked(logits: jax.Array, place: jax.Array) -> jax.Array:
+    """Each token's logit in column `place`, or 0 if there is none.
+
+    A branch could skip this for most pieces, but blocks that take it at random fall out of step. L2 then has to
+    serve each of them by itself, which bounds the whole kernel.
+    """
+    wanted, picked = across(place >> 3, STRIP), zeros(STRIP)
+    for index, strip in enumerate(split_columns(logits, STRIP)):
+        picked = jnp.where(wanted == index, strip, picked)
+    column = plgpu.broadcasted_iota(jnp.int32, picked.shape, 1, layout=MATRIX)
+    return jnp.where(column == across(place & 7, STRIP), picked, 0.0).sum(axis=1)
 
 
-def _pick_and_mask(
-    logits: jax.Array,
-    first: jax.Array,
-    labels: jax.Array,
-    columns: Columns,
-    label_logit: jax.Array,
-    logit_sum: jax.Array | None,
-) -> _Picked:
-    """Few pieces have a label or an edge of the vocabulary, so only those pay for comparisons."""
-    width = logits.shape[1]
-    place = labels - first
-
-    def ordinary() -> _Picked:
-        return logits, label_logit, None if logit_sum is None else logit_sum + logits.sum(axis=1)
-
-    def special() -> _Picked:
+def _masked(logits: jax.Array, first: jax.Array, columns: Columns, filler: float) -> jax.Array:
+    def at_an_edge() -> jax.Array:
         column = plgpu.broadcasted_iota(jnp.int32, logits.shape, 1, layout=MATRIX)
-        counts = (column >= columns.start - first) & (column < columns.stop - first)
-        picked = jnp.where(column == across(place, width), logits, 0.0).sum(axis=1)
-        summed = None if logit_sum is None else logit_sum + jnp.where(counts, logits, 0.0).sum(axis=1)
-        return jnp.where(counts, logits, -math.inf), label_logit + picked, summed
+        return jnp.where((column >= columns.start - first) & (column < columns.stop - first), logits, filler)
 
-    has_label = ptx.any_in_warp((across(place, STRIP) >= 0) & (across(place, STRIP) < width))
-    return lax.cond(has_label | (first < columns.start) | (first + width > columns.stop), special, ordinary)
+    return lax.cond(
+        (first < columns.start) | (first + logits.shape[1] > columns.stop), at_an_edge, lambda: logits
+    )
 
 
 def _capped(logits: jax.Array, cap: float) -> jax.Array:

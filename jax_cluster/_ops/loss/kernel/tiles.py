@@ -52,6 +52,7 @@ def kernel(
 
     def produce() -> None:
         pl.loop(0, schedule.count)(lambda index: block.produce_tile(plan, terms, index, schedule[index]))
+        terms[0].drain_after(schedule.count * plan.steps)
 
     def consume(consumer: jax.Array) -> None:
         stores = Epilogue(plan, [], factors, kept, scratch.epilogue, consumer) if kept else None
@@ -68,6 +69,11 @@ class _Waiting(NamedTuple):
 
     running: Running
     pieces: Arrays
+
+
+def _copied(products: jax.Array) -> jax.Array:
+    """Without an instruction in between, ptxas leaves a waiting piece in the accumulator's registers, and spills."""
+    return products + 0.0
 
 
 class _Consumer:
@@ -100,7 +106,9 @@ class _Consumer:
             pieces = [products[:, piece.start : piece.start + piece.rows] for piece in self._plan.pieces]
             for index, piece in enumerate(pieces[: self._first_waiting]):
                 running = self._take_in(work, running, index, piece, is_real=True)
-            return _Waiting(running, lax.optimization_barrier(pieces[self._first_waiting :]))
+            return lax.optimization_barrier(
+                _Waiting(running, [_copied(x) for x in pieces[self._first_waiting :]])
+            )
 
         shift = None if self._inputs.shift is None else per_token(0, jnp.float32)
         nothing = _Waiting(

@@ -122,7 +122,7 @@ def microseconds(plan: Plan, rates: Rates = RATES) -> float:
     problem, config = plan.problem, plan.config
     tile_bytes = plan.stored_rows * plan.tile_n * sum(dtype.itemsize for dtype in problem.result_dtypes)
     exposed = max(0, tile_bytes / plan.consumers - plan.holding_registers * 4 * WARPGROUP_THREADS)
-    main_loops = plan.waves * plan.steps * _step_cycles(plan, rates)
+    main_loops = plan.waves * plan.steps * _step_cycles(plan, rates) * plan.mean_cut
     main_loops += (plan.waves - 1) * (rates.tile + exposed * rates.exposed_byte)
     stores = (plan.waves - 1) * tile_bytes * rates.stored_byte * _busy(plan)
 

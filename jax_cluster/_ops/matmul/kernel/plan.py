@@ -128,6 +128,11 @@ class Plan:
         """To which a tile with few rows can be cut, ascending. If there are several, a tile is one of `row_spans`."""
         return [self.tile_m]
 
+    @property
+    def mean_cut(self) -> float:
+        """The share of a whole tile's time that a tile takes on average."""
+        return 1
+
     def cut_to(self, height: int, rows: jax.Array) -> jax.Array:
         """Whether `height` is the least that has room for `rows`, or for a whole tile of them."""
         lower = max((other for other in self.heights if other < height), default=0)

@@ -21,6 +21,14 @@ _HEIGHTS = (16, 32, 48, 64, 96, 128, 160, 192, 256)
 _CUTS = 4  # Each height adds a loop to the kernel.
 _LEAST_CUT = 32  # A narrower wgmma takes as long, to read the weights.
 
+# From timing some 50 configs of large grouped products on an H100.
+_SAVED_BY_CUTS = 0.3  # Of the time of a group's last tile.
+_OUT_OF_STEP = dataclasses.replace(
+    cost.RATES, missed_sharing=1
+)  # Tiles of unequal cost let the blocks drift.
+_THIRD_CONSUMER_HANDICAP = 1.03
+_MULTICAST_HANDICAP = 1.1  # It never gained more than 1%, where the model promises up to 8%.
+
 
 class RowsPlan(Plan):
     def __init__(self, whole: Problem, groups: int, config: MatmulConfig, device: DeviceInfo) -> None:
@@ -59,8 +67,14 @@ class RowsPlan(Plan):
         return max(super().stages, gather.LEAST_STAGES * self.problem.gathers)
 
     @property
+    def mean_cut(self) -> float:
+        return 1 - _SAVED_BY_CUTS * (1 - 1 / len(self.heights)) / self._tiles_per_group
+
+    @property
     def microseconds(self) -> float:
-        return cost.microseconds(self) * self._tiles_per_group / self.tile_rows
+        modelled = cost.microseconds(self, _OUT_OF_STEP) * self._tiles_per_group / self.tile_rows
+        modelled *= _THIRD_CONSUMER_HANDICAP if self.consumers == 3 else 1
+        return modelled * (_MULTICAST_HANDICAP if self.sharers > 1 else 1)
 
     def _row_classes(self) -> int:
         return 1
