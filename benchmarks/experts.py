@@ -1,11 +1,9 @@
 """Times the grouped products and `moe_mlp` beside their peers: `python -m benchmarks.experts [table ...]`."""
 
 import argparse
-import concurrent.futures
 import dataclasses
 import functools
 import importlib.util
-import multiprocessing
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,9 +16,9 @@ import numpy as np
 
 import jax_cluster
 from benchmarks import results, timer
+from benchmarks.timer import Contender
 
 Shape = tuple[int, int, int, int]  # M, N, K, G
-Contender = tuple[Callable[..., Any], Sequence[Any]]
 ragged_dot = functools.partial(jax_cluster.ragged_dot, implementation="kernel")
 
 LARGE = {
@@ -220,10 +218,12 @@ TABLES: dict[str, tuple[str, list[Row]]] = {
 }
 
 
-def measure(place: tuple[str, int], rounds: int) -> None:
-    table, index = place
+def prepare(table: str, index: int, rounds: int) -> Callable[[], None]:
     title, row = TABLES[table][0], TABLES[table][1][index]
-    results.record("experts", title, row.label, timer.microseconds(row.contenders(), rounds), **row.facts)
+    contenders = row.contenders()
+    return lambda: results.record(
+        "experts", title, row.label, timer.microseconds(contenders, rounds), **row.facts
+    )
 
 
 def main() -> None:
@@ -233,10 +233,7 @@ def main() -> None:
     parser.add_argument("--processes", type=int, default=4, help="that compile side by side")
     args = parser.parse_args()
     places = [(table, index) for table in args.tables or TABLES for index in range(len(TABLES[table][1]))]
-    context = multiprocessing.get_context("spawn")
-    # A process for each row, since a row's arrays take several GB and XLA gives none back.
-    with concurrent.futures.ProcessPoolExecutor(args.processes, context, max_tasks_per_child=1) as pool:
-        list(pool.map(functools.partial(measure, rounds=args.rounds), places))
+    timer.in_waves([functools.partial(prepare, *place, args.rounds) for place in places], args.processes)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,17 @@ if TYPE_CHECKING:
 
 ROOT = pathlib.Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks/results"
-OPERATIONS = ("attention", "matmul", "experts", "decode", "model", "model_memory", "im2col", "transforms")
+OPERATIONS = (
+    "attention",
+    "matmul",
+    "experts",
+    "loss",
+    "decode",
+    "model",
+    "model_memory",
+    "im2col",
+    "transforms",
+)
 # Shown beside ours, but no rival for the same work.
 NOT_PEERS = re.compile(r"ours|.* ceiling|cuDNN contiguous|XLA, float32 accumulation")
 RANDOM_SHAPES, MODEL = "Products of random shapes", "A whole model"
@@ -28,6 +38,12 @@ HEADLINES = {  # Table: its name in the README, and the peers.
     "16-bit products": ("Matmul, transformer shapes", "XLA with cuBLAS"),
     RANDOM_SHAPES: ("Matmul, random shapes", "XLA with cuBLAS"),
     "Fused products": ("Matmul with fused epilogues", "XLA with cuBLAS, tokamax"),
+    "Grouped products, forward": ("Grouped products, forward", "CUTLASS, tokamax, `lax.ragged_dot`"),
+    "Grouped products, forward and backward": (
+        "Grouped products, forward and backward",
+        "CUTLASS, tokamax, `lax.ragged_dot`",
+    ),
+    "The loss, with both gradients": ("The loss, with both gradients", "XLA with cuBLAS, Liger, tokamax"),
     MODEL: ("A model with Llama-3-8B's layers", "XLA with cuBLAS and cuDNN"),
 }
 
@@ -73,6 +89,8 @@ def cells(row: dict[str, Any]) -> dict[str, str]:
         found["Temporaries, MiB"] = f"{row['temporary_bytes'] / 2**20:.0f}"
     if "compile_seconds" in row:
         found["First compile, s"] = f"{row['compile_seconds']:.1f}"
+    for name, size in row.get("temporaries", {}).items():
+        found[f"{name}, temporary GiB"] = f"{size / 2**30:.2f}"
     for name, size in row.get("peak_bytes", {}).items():
         found[f"{name}, peak GiB"] = f"{size / 2**30:.1f}"
     for name, time in times.items():
@@ -227,7 +245,10 @@ def load() -> list[dict[str, Any]]:
 def pages() -> dict[pathlib.Path, str]:
     """Each page, with its generated part brought up to date."""
     cards = load()
-    parts = {"README.md": headline(cards[0]), "docs/benchmarks.md": "\n\n".join(map(all_figures, cards))}
+    parts = {
+        "README.md": "\n\n".join(map(headline, cards)),
+        "docs/benchmarks.md": "\n\n".join(map(all_figures, cards)),
+    }
     marked = re.compile(r"(?s)(?<=<!-- begin benchmarks.report -->\n).*(?=<!-- end -->)")
     return {
         ROOT / name: marked.sub(lambda _: f"\n{part}\n\n", (ROOT / name).read_text())

@@ -2,9 +2,13 @@
 
 import collections
 import contextlib
+import itertools
+import multiprocessing
 import os
+import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.synchronize import Barrier
 from typing import Any
 
 import filelock
@@ -15,6 +19,8 @@ from jax.typing import DTypeLike
 
 from jax_cluster._runtime import timing
 
+Contender = tuple[Callable[..., Any], Sequence[Any]]
+Job = Callable[[], Callable[[], None]]  # Makes its arrays and compiles, and returns what does the timing.
 _LOCK = filelock.FileLock(os.path.join(tempfile.gettempdir(), "jax_cluster_benchmark.lock"))
 
 
@@ -23,6 +29,32 @@ def exclusive_gpu() -> Iterator[None]:
     """Keeps other benchmark processes from timing. Reentrant."""
     with _LOCK:
         yield
+
+
+def in_waves(jobs: Sequence[Job], processes: int) -> None:
+    """Gives each job a process, since XLA gives no memory back. None times until its whole wave has compiled,
+    which uses the GPU too."""
+    context = multiprocessing.get_context("spawn")
+    for wave in itertools.batched(jobs, processes):
+        ready = context.Barrier(len(wave))
+        workers = [context.Process(target=_run_job, args=(job, ready)) for job in wave]
+        for worker in workers:
+            worker.start()
+        for worker in workers:
+            worker.join()
+        if any(worker.exitcode for worker in workers):
+            raise RuntimeError("a benchmark's process failed: see its message above")
+
+
+def _run_job(job: Job, ready: Barrier) -> None:
+    try:
+        measure = job()
+    finally:
+        ready.wait()
+    with exclusive_gpu():
+        measure()
+        sys.stdout.flush()
+        os._exit(0)  # Only now, so that the next job finds this one's memory free.
 
 
 def compiled(function: Callable[..., Any], *args: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:

@@ -81,20 +81,12 @@ class Llama:
 
     def logits(self, weights: Weights, tokens: Array) -> Array:
         """`[B, T]` tokens to `[B, T, V]` logits, with no cache."""
-        rope = rope_tables(self.config, tokens.shape[1])
-
-        def attend(q: Array, k: Array, v: Array, cache: None, layer: Array | None) -> tuple[Array, None]:
-            return self.operations.attention(rotate(q, rope), rotate(k, rope), v), None
-
-        x, _ = self.run_layers(weights, tokens, None, attend)
-        return self._head(weights, x)
+        return self._head(weights, self._without_cache(weights, tokens))
 
     def loss(self, weights: Weights, tokens: Array) -> Array:
         """The mean cross-entropy of each token of `[B, T + 1]` given those before it."""
-        logits = self.logits(weights, tokens[:, :-1]).astype(jnp.float32)
-        # A mask, because its gradient fuses with the softmax's and a gather's does not.
-        is_target = tokens[:, 1:, None] == jnp.arange(self.config.vocabulary)
-        return jnp.mean(jax.nn.logsumexp(logits, axis=-1) - jnp.sum(logits, axis=-1, where=is_target))
+        x = self._without_cache(weights, tokens[:, :-1])
+        return self.operations.loss(*self._head_factors(weights, x), tokens[:, 1:])
 
     def prefill(
         self, weights: Weights, tokens: Array, cache: Cache, lengths: Array, page_table: Array | None
@@ -178,10 +170,20 @@ class Llama:
             return self.operations.linear(hidden, w, x)
         return x + _scaled(self.operations.linear(hidden, w), factor)
 
+    def _without_cache(self, weights: Weights, tokens: Array) -> Array:
+        rope = rope_tables(self.config, tokens.shape[1])
+
+        def attend(q: Array, k: Array, v: Array, cache: None, layer: Array | None) -> tuple[Array, None]:
+            return self.operations.attention(rotate(q, rope), rotate(k, rope), v), None
+
+        return self.run_layers(weights, tokens, None, attend)[0]
+
     def _head(self, weights: Weights, x: Array, dtype: DTypeLike | None = None) -> Array:
-        head = weights.get("head", weights["embedding"])
+        return self.operations.linear(*self._head_factors(weights, x), transposed=True, out_dtype=dtype)
+
+    def _head_factors(self, weights: Weights, x: Array) -> tuple[Array, Array]:
         x = _scaled(self._norm(x, weights["norm"]), self.config.multipliers.logits)
-        return self.operations.linear(x, head, transposed=True, out_dtype=dtype)
+        return x, weights.get("head", weights["embedding"])
 
     def _norm(self, x: Array, gain: Array) -> Array:
         wide = x.astype(jnp.float32)

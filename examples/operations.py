@@ -1,4 +1,4 @@
-"""The six operations that the model needs, on `jax_cluster` and, for comparison, on plain JAX."""
+"""The operations that the model needs, on `jax_cluster` and, for comparison, on plain JAX."""
 
 import dataclasses
 from typing import Literal, NamedTuple
@@ -46,6 +46,12 @@ class Cluster:
         """For each token, the sum of its `chosen` experts' gated MLPs, each times its share."""
         return jax_cluster.moe_mlp(
             x, w_gate, w_up, w_down, chosen, shares, implementation=self.implementation
+        )
+
+    def loss(self, x: Array, head: Array, targets: Array) -> Array:
+        """The mean cross-entropy of the logits `x @ head.T`."""
+        return jax_cluster.linear_cross_entropy(
+            x, head, targets, transpose_w=True, implementation=self.implementation
         )
 
     def attention(self, q: Array, k: Array, v: Array) -> Array:
@@ -129,6 +135,12 @@ class Plain:
         # Each token gathers its results, where a scatter would need atomic additions.
         outputs = jnp.take(outputs, jnp.argsort(order), axis=0, mode="clip", unique_indices=True)
         return jnp.sum(shares[..., None] * outputs.reshape(*chosen.shape, -1), axis=-2).astype(x.dtype)
+
+    def loss(self, x: Array, head: Array, targets: Array) -> Array:
+        logits = self.linear(x, head, transposed=True).astype(jnp.float32)
+        # A mask, because its gradient fuses with the softmax's and a gather's does not.
+        is_target = targets[..., None] == jnp.arange(len(head))
+        return jnp.mean(jax.nn.logsumexp(logits, axis=-1) - jnp.sum(logits, axis=-1, where=is_target))
 
     def attention(self, q: Array, k: Array, v: Array) -> Array:
         return jax.nn.dot_product_attention(

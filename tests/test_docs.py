@@ -129,6 +129,7 @@ def test_the_readme_links_to_every_page():
         ("attention", "dot_product_attention AttentionConfig"),
         ("matmul", "matmul gated_matmul MatmulConfig"),
         ("experts", "moe_mlp ragged_dot ragged_dot_general"),
+        ("loss", "linear_cross_entropy"),
         ("decode", "decode_attention decode_step KVCache"),
         ("im2col", "im2col"),
     ],

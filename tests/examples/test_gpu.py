@@ -34,6 +34,8 @@ class Recorder:
     def __init__(self, nudges=None):
         self.nudges, self.arguments, self.outputs = nudges, [], []
 
+    loss = operations.Plain.loss  # Its product is recorded, as `linear`.
+
     def __getattr__(self, name):
         def call(*arguments, **options):
             output = getattr(PLAIN, name)(*arguments, **options)

@@ -9,7 +9,7 @@ import pytest
 from jax._src.pallas.mosaic_gpu.interpret import race_detection_state, shared_memory
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jax_cluster._runtime import dispatch, hardware
+from jax_cluster._runtime import dispatch, guard, hardware
 from tests.support import interpreter_patches
 
 
@@ -23,6 +23,15 @@ def implementation(request, monkeypatch):
     with jax.default_device(jax.devices("cpu")[0]), dispatch.recorded_decisions() as decisions:
         yield None
     assert {decision.backend for decision in decisions} == {"kernel"}
+
+
+@pytest.fixture
+def kernels_run_as_their_definitions(monkeypatch):
+    """Even where the kernel is asked for by name."""
+    monkeypatch.setattr(dispatch, "_machine_obstacle", lambda: None)
+    monkeypatch.setattr(guard, "_require_gpu", lambda *_: None)
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
 
 
 @pytest.fixture

@@ -86,7 +86,7 @@ def from_logits(head: Head, softmax: Softmax, labels: jax.Array, c: Coefficients
 
 
 def of_x(head: Head, d: LogitGradient, dtype: np.dtype) -> jax.Array:
-    factors = dense.Operands(*_lifted(d.matrix, head.w), scale_a=(d.scale * d.unit)[None, None])
+    factors = dense.Operands(_lifted(d.matrix), _lifted(head.w), scale_a=_lifted(d.scale * d.unit))
     own_dtype = FLOAT32 if head.devices.axes else dtype
     options = dense.Options(
         name=_NAME, out_dtype=own_dtype, transpose_a=True, transpose_b=not head.options.transpose_w
@@ -96,16 +96,17 @@ def of_x(head: Head, d: LogitGradient, dtype: np.dtype) -> jax.Array:
 
 def add_of_w(head: Head, d: LogitGradient, x: jax.Array, total: jax.Array, adds: jax.Array) -> jax.Array:
     scaled, is_embedding = (x * d.scale[:, None]).astype(x.dtype), head.options.transpose_w
-    factors = (d.matrix, scaled) if is_embedding else (scaled, d.matrix)
-    product = dense.Operands(*_lifted(*factors), scale_a=d.unit.reshape(1, 1, 1))
+    a, b = (d.matrix, scaled) if is_embedding else (scaled, d.matrix)
+    product = dense.Operands(_lifted(a), _lifted(b), scale_a=_lifted(d.unit[None]))
     options = dense.Options(
         name=_NAME, out_dtype=FLOAT32, transpose_a=not is_embedding, transpose_b=not is_embedding
     )
-    return ADDITION(Addition(product, *_lifted(total), jnp.int32(adds)[None]), options).out[0, 0]
+    return ADDITION(Addition(product, _lifted(total), jnp.int32(adds)[None]), options).out[0, 0]
 
 
-def _lifted(*matrices: jax.Array) -> list[jax.Array]:
-    return [x[None, None] for x in matrices]
+def _lifted(x: jax.Array) -> jax.Array:
+    """With the two leading axes of matmul's operands."""
+    return x[None, None]
 
 
 def _largest(sizes: jax.Array) -> jax.Array:

@@ -19,6 +19,7 @@ from jax_cluster._runtime.types import PyTree
 
 _TMA_UNIT = 8  # TMA steps only over rows that are a multiple of so many 16-bit numbers.
 _TILED_UNIT = 64  # And it tiles a transposed operand only if its rows are a multiple of this.
+_LONGER_WITHOUT_GRADIENTS = 4  # Times. Such a chunk keeps only a few numbers for each tile.
 _PARTS = 8  # In which the loss alone pads a weight that TMA cannot read.
 
 
@@ -65,7 +66,10 @@ class _Inputs:
     ) -> tuple[Carry, PyTree]:
         """Calls `body(carry, chunk, index)`, and joins its results. Tokens that do not count come as zeros."""
         tokens = len(self.x)
-        length = chunk_length(tokens, head.options.vocabulary // head.devices.count)
+        columns = cdiv(head.options.vocabulary, head.devices.count)
+        length = chunk_length(
+            tokens, columns if self.cotangents else cdiv(columns, _LONGER_WITHOUT_GRADIENTS)
+        )
 
         def step(carry: Carry, index: jax.Array) -> tuple[Carry, PyTree]:
             rows = index * length + jnp.arange(length, dtype=jnp.int32)

@@ -16,10 +16,9 @@ from tests.support.interpreter import interpreted
 
 @pytest.fixture
 def short_chunks(monkeypatch):
+    """No other test has these tests' shapes, so what they trace can stay in JAX's caches."""
     monkeypatch.setattr(operands, "_CHUNK_BYTES", 0)
     monkeypatch.setattr(operands, "_LEAST_CHUNK", 128)
-    yield
-    jax.clear_caches()
 
 
 @pytest.mark.parametrize("name", CASES)

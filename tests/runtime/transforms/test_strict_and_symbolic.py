@@ -16,6 +16,7 @@ from jax_cluster import (
     dot_general,
     gated_matmul,
     im2col,
+    linear_cross_entropy,
     matmul,
     moe_mlp,
     ragged_dot,
@@ -79,6 +80,16 @@ def experts(x, w, weights, bias, ids, **how):
     return differentiated(layer)(x, w, weights, bias)
 
 
+def losses(x, w, bias, weights, labels, **how):
+    def both_ways(x, w, bias, weights):
+        loss = functools.partial(
+            linear_cross_entropy, x, w, labels, bias=bias, weights=weights, z_loss=0.1, **how
+        )
+        return loss(), *loss(label_smoothing=0.1, logits_soft_cap=5, reduction="none", return_residual=True)
+
+    return differentiated(both_ways)(x, w, bias, weights)
+
+
 @differentiated
 def patches(x, **how):
     return im2col(x, 3, padding="SAME", **how), im2col(x, 2, strides=2, padding=1, **how)
@@ -118,6 +129,10 @@ CALLS = {
     "moe_mlp": (
         experts,
         [(F16, "b, t, k"), (F16, "m, k, n"), (BF16, "b, t, 2"), (F32, "m, k"), (np.int16, "b, t, 2")],
+    ),
+    "linear_cross_entropy": (
+        losses,
+        [(BF16, "b, t, k"), (BF16, "k, n"), (F16, "n"), (BF16, "b, t"), (np.uint8, "b, t")],
     ),
     "im2col": (patches, [(BF16, "b, m, n, k")]),
     "decode_step": (

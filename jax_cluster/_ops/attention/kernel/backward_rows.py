@@ -2,6 +2,10 @@
 
 Both run from the last batch entry to the first, against the kernel between them, so each of the three starts
 on what the one before has left in L2.
+
+The kernel that adds up dQ is sensitive to what ran just before it. On an H100 it takes up to 12% longer after a
+kernel with six blocks on each SM, and sometimes after a small one of XLA's, than after one with four. So nothing
+comes between `prepare` and it, and `prepare` clears dQ in a second warpgroup, whose registers leave room for four.
 """
 
 import functools
@@ -32,7 +36,7 @@ from jax_cluster._pipeline.registers import (
     with_accumulators,
     write,
 )
-from jax_cluster._pipeline.roles import BLOCK
+from jax_cluster._pipeline.roles import BLOCK, WARPGROUP
 from jax_cluster._pipeline.staging import SUM_PANEL, Staging
 from jax_cluster._pipeline.streams import Stream, barrier_for, broadcast_index
 from jax_cluster.primitives.scalar import unsigned_divmod
@@ -62,20 +66,21 @@ def prepare(x: BackwardOperands, softmax: Softmax, sum_tile: tuple[int, int] | N
         panels = sum_tile[1] // PANEL
         panel = (SUM_PANEL[0] * H // PANEL, SUM_PANEL[1]) if panels == 1 else SUM_PANEL
         zeros = jax.ShapeDtypeStruct((B, N, T // ROWS, panels, *panel), jnp.float32)
+    has_large_rows = None
+    if not softmax.is_always_modest:
+        # The kernels finish this reduction themselves, since XLA would launch a second kernel for it.
+        flags = softmax.is_large(statistics).reshape(ROWS, -1).any(axis=1).astype(jnp.int32)
+        has_large_rows, statistics = lax.optimization_barrier((flags, statistics))
     streams = [token_stream(y, None, ROWS, B) for y in (x.output, x.d_output)]
     (prepared,) = launch(
         functools.partial(_prepare, softmax),
         name="attention_backward_prepare",
-        consumers=0,
+        consumers=int(zeros is not None),
         blocks=B * N * T // ROWS,
         results=[Prepared(vectors, terms, zeros)],
         scratch=(barrier_for(streams), *(aliased(stream.format.slots(1)) for stream in streams)),
     )(streams, (statistics, d_residual), x.primal.sinks)
-    if softmax.is_always_modest:
-        return prepared
-    # The kernels finish this reduction themselves, since XLA would launch a second kernel for it.
-    is_large = prepared.vectors[:, :, VECTOR.row_max].reshape(ROWS, -1) != 0
-    return prepared._replace(has_large_rows=is_large.any(axis=1).astype(jnp.int32))
+    return prepared._replace(has_large_rows=has_large_rows)
 
 
 def _prepare(
@@ -89,28 +94,36 @@ def _prepare(
 ) -> None:
     B, N, _, T = results.vectors.shape
     batch_index, row_block, head = _block_position(B, T // ROWS, N)
-    rows, tiles = pl.ds(row_block * ROWS, ROWS), [Slots(*buffer) for buffer in buffers]
-    for tile, stream in zip(tiles, streams, strict=True):
-        stream.load((batch_index, row_block * ROWS, head, 0), tile, 0, arrived)
-    statistics, d_residual = jax.tree.map(
-        lambda ref: plgpu.load(ref.at[batch_index, head, rows], layout=PER_ROW, optimized=False), per_query
-    )
     if results.zeros is not None:
-        results.zeros[batch_index, head, row_block] = jnp.zeros(results.zeros.shape[3:], jnp.float32)
-    sink = None if sinks is None else sinks[broadcast_index(sinks, batch_index, B), head]
-    log_sum = jnp.log(statistics.denominator(softmax.form.unit, sink)) * (1 / softmax.form.unit)
-    is_large = softmax.is_large(statistics)
-    lse = jnp.where(is_large, 0.0, jnp.where(statistics.has_keys, statistics.row_max, 0.0) + log_sum)
-    apart = [jnp.where(is_large, x, 0.0) for x in (statistics.row_max, log_sum)]
 
-    plgpu.barrier_wait(arrived)
-    dots = _row_dots(*tiles)
-    delta = jnp.where(statistics.has_keys, dots if d_residual is None else dots - d_residual, 0.0)
-    for i, vector in enumerate(Vectors(delta, lse * softmax.exponent_per_score, *apart)):
-        write(results.vectors.at[batch_index, head, i, rows], vector)
-    if results.terms is not None:
-        for i, term in enumerate(terms_of(lse) + terms_of(delta)):
-            write(results.terms.at[batch_index, head, i, rows], term)
+        @pl.when(lax.axis_index(WARPGROUP) == 1)
+        def _clear() -> None:
+            zeros: Ref = results.zeros
+            zeros[batch_index, head, row_block] = jnp.zeros(zeros.shape[3:], jnp.float32)
+
+    @pl.when(lax.axis_index(WARPGROUP) == 0)
+    def _() -> None:
+        rows, tiles = pl.ds(row_block * ROWS, ROWS), [Slots(*buffer) for buffer in buffers]
+        for tile, stream in zip(tiles, streams, strict=True):
+            stream.load((batch_index, row_block * ROWS, head, 0), tile, 0, arrived)
+        statistics, d_residual = jax.tree.map(
+            lambda ref: plgpu.load(ref.at[batch_index, head, rows], layout=PER_ROW, optimized=False),
+            per_query,
+        )
+        sink = None if sinks is None else sinks[broadcast_index(sinks, batch_index, B), head]
+        log_sum = jnp.log(statistics.denominator(softmax.form.unit, sink)) * (1 / softmax.form.unit)
+        is_large = softmax.is_large(statistics)
+        lse = jnp.where(is_large, 0.0, jnp.where(statistics.has_keys, statistics.row_max, 0.0) + log_sum)
+        apart = [jnp.where(is_large, x, 0.0) for x in (statistics.row_max, log_sum)]
+
+        plgpu.barrier_wait(arrived)
+        dots = _row_dots(*tiles)
+        delta = jnp.where(statistics.has_keys, dots if d_residual is None else dots - d_residual, 0.0)
+        for i, vector in enumerate(Vectors(delta, lse * softmax.exponent_per_score, *apart)):
+            write(results.vectors.at[batch_index, head, i, rows], vector)
+        if results.terms is not None:
+            for i, term in enumerate(terms_of(lse) + terms_of(delta)):
+                write(results.terms.at[batch_index, head, i, rows], term)
 
 
 def _row_dots(output: Slots, d_output: Slots) -> jax.Array:

@@ -71,7 +71,7 @@ def run(x: Operands, options: Options) -> Results:
         consumers=plan.consumers,
         blocks=plan.workers,
         cluster=schedule.cluster(plan),
-        results=[Statistics(*[part] * (3 + options.sums_logits))],
+        results=[Statistics._make([part, part, part, part if options.sums_logits else None])],
         scratch=[block.scratch_types(plan, factors)],
         approximate_math=True,
     )(factors, inputs, kept)

@@ -136,7 +136,7 @@ class _Consumer:
     def _take_in(
         self, work: Work, running: Running, index: int, piece: jax.Array, is_real: bool | jax.Array
     ) -> Running:
-        first = work.row + self._plan.pieces[index].start
+        first = jnp.int32(work.row) + self._plan.pieces[index].start
         running, kept = take_in(running, piece, first, self._columns, self._options)
         if (stores := self._stores) and kept is not None:
             pl.when(is_real)(lambda: stores.store_piece(work, index, kept))

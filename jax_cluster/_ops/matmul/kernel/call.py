@@ -41,12 +41,14 @@ def run(operands: Operands, options: Options) -> Results:
 def add_to(total: jax.Array, adds: jax.Array, operands: Operands, options: Options) -> jax.Array:
     """Adds one product to a float32 `total` in place, or replaces it if the int32 `[1]` `adds` is 0.
 
-    It takes only scalars for the epilogue, and arrays that TMA can read and write as they are.
+    It takes only scalars for the epilogue, and a total that TMA can write as it is.
     """
     configs = addition_candidates(operands, options)
     if options.config and options.config not in configs:
         raise ValueError(f"config={options.config} does not fit: it is not one that can add to a total")
     plan = Plan(_addition(operands, options), options.config or configs[0], hardware.target_device())
+    a, b = for_tma(operands.a), for_tma(operands.b)
+    operands = operands._replace(a=a if options.transpose_a else a[:, :, :, None], b=b)
     steps, in_place = epilogue_steps(operands, options), jax.new_ref(total[:, :, :, None])
     launch(
         lambda operands, results, adds, scratch: block.kernel(plan, steps, operands, results, scratch, adds),
@@ -57,7 +59,7 @@ def add_to(total: jax.Array, adds: jax.Array, operands: Operands, options: Optio
         results=(),
         scratch=[block.scratch_types(plan, operands)],
         approximate_math=False,
-    )(operands if options.transpose_a else operands._replace(a=operands.a[:, :, :, None]), [in_place], adds)
+    )(operands, [in_place], adds)
     return jax.freeze(in_place)[:, :, :, 0]
 
 
