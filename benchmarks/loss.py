@@ -8,8 +8,7 @@ import os
 from collections.abc import Callable
 from typing import Any, Literal
 
-# Several processes share the GPU, and each must give back the many GB that XLA's logits take.
-os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Several processes share the GPU.
 
 import jax
 import jax.numpy as jnp
@@ -48,10 +47,11 @@ TABLES = {
         [
             Row(128256, 4096, "mean", with_peers=True),
             Row(151936, 1024, "mean", with_peers=True),
-            Row(151936, 1024, "none"),
-            Row(151936, 1024, "mean", dtype="float16"),
             Row(50257, 768, "mean"),
             Row(50257, 768, "mean", is_embedding=True),
+            # A process of a large row keeps up to 20 GB, so no wave of four has more than two.
+            Row(151936, 1024, "none"),
+            Row(151936, 1024, "mean", dtype="float16"),
         ],
     ),
     "alone": ("The loss alone", [Row(128256, 4096, "alone"), Row(151936, 1024, "alone")]),

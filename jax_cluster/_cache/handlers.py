@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_cluster._cache import pools
+from jax_cluster._runtime.in_place import unsliced
 
 Attribute = bool | np.generic
 
@@ -66,4 +67,7 @@ def call_handler(
     aliases = {list(present).index(name): index for index, name in enumerate(updated, len(results))}
     results = results + [jax.ShapeDtypeStruct(present[name].shape, present[name].dtype) for name in updated]
     call = jax.ffi.ffi_call(target, results, input_output_aliases=aliases)
-    return call(*present.values(), operands=" ".join(present), heads_first=layout == "HND", **attributes)
+    present |= unsliced({name: present[name] for name in updated})
+    outputs = call(*present.values(), operands=" ".join(present), heads_first=layout == "HND", **attributes)
+    others = len(results) - len(updated)
+    return [*outputs[:others], *unsliced(outputs[others:])]

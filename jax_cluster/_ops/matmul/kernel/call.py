@@ -16,6 +16,7 @@ from jax_cluster._ops.matmul.operands import AXES, FLOAT32, Operands, Options, R
 from jax_cluster._pipeline.roles import launch
 from jax_cluster._runtime import hardware
 from jax_cluster._runtime.arguments import INT32_MAX
+from jax_cluster._runtime.in_place import unsliced
 
 TUNED_CONFIGS = 12
 
@@ -60,7 +61,7 @@ def add_to(total: jax.Array, adds: jax.Array, operands: Operands, options: Optio
         scratch=[block.scratch_types(plan, operands)],
         approximate_math=False,
     )(operands, [in_place], adds)
-    return jax.freeze(in_place)[:, :, :, 0]
+    return unsliced(jax.freeze(in_place))[:, :, :, 0]
 
 
 def addition_candidates(operands: Operands, options: Options) -> list[MatmulConfig]:
