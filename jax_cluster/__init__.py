@@ -1,4 +1,4 @@
-"""Matmul, mixtures of experts, flash attention and paged decode for JAX on Hopper GPUs."""
+"""Matmul, mixtures of experts, a fused loss, flash attention and paged decode for JAX on Hopper GPUs."""
 
 from jax_cluster import _former_modules, primitives
 from jax_cluster._cache.kv_cache import KVCache

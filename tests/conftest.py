@@ -5,6 +5,8 @@ import shutil
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("PJRT_NPROC", "16")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+# Workers inherit this. They fill the cores already, and threads of NumPy's own would only compete.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["JAX_CLUSTER_AUTOTUNE_CACHE"] = "off"  # The user's winners must not change what is tested.
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
