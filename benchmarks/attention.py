@@ -1,6 +1,5 @@
 """Times attention beside cuDNN, FlashAttention-3 and tokamax: `python -m benchmarks.attention [table ...]`."""
 
-import argparse
 import concurrent.futures
 import dataclasses
 import functools
@@ -209,11 +208,7 @@ TABLES: dict[str, list[Callable[[int], dict[str, float]]]] = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="*", choices=list(TABLES), help="by default, all")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--processes", type=int, default=4, help="that compile side by side")
-    args = parser.parse_args()
+    args = timer.parser(__doc__, TABLES).parse_args()
     with concurrent.futures.ProcessPoolExecutor(args.processes, multiprocessing.get_context("spawn")) as pool:
         tables = args.tables or list(TABLES)
         jobs = [

@@ -1,6 +1,5 @@
 """Times the grouped products and `moe_mlp` beside their peers: `python -m benchmarks.experts [table ...]`."""
 
-import argparse
 import dataclasses
 import functools
 import importlib.util
@@ -227,11 +226,7 @@ def prepare(table: str, index: int, rounds: int) -> Callable[[], None]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="*", choices=list(TABLES), help="by default, all")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--processes", type=int, default=4, help="that compile side by side")
-    args = parser.parse_args()
+    args = timer.parser(__doc__, TABLES).parse_args()
     places = [(table, index) for table in args.tables or TABLES for index in range(len(TABLES[table][1]))]
     timer.in_waves([functools.partial(prepare, *place, args.rounds) for place in places], args.processes)
 

@@ -1,6 +1,5 @@
 """Times `linear_cross_entropy` beside its peers: `python -m benchmarks.loss [table ...]`."""
 
-import argparse
 import dataclasses
 import functools
 import importlib.util
@@ -155,11 +154,7 @@ def prepare(title: str, row: Row, rounds: int) -> Callable[[], None]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="*", choices=list(TABLES), help="by default, all")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--processes", type=int, default=4, help="that compile side by side")
-    args = parser.parse_args()
+    args = timer.parser(__doc__, TABLES).parse_args()
     tables = [TABLES[name] for name in args.tables or TABLES]
     jobs = [functools.partial(prepare, title, row, args.rounds) for title, rows in tables for row in rows]
     timer.in_waves(jobs, args.processes)

@@ -1,6 +1,5 @@
 """Times the matrix products beside XLA: `python -m benchmarks.matmul [table ...]`."""
 
-import argparse
 import concurrent.futures
 import dataclasses
 import functools
@@ -237,11 +236,8 @@ def measure(tables: list[str], seed: int, rounds: int, share: slice) -> list[tup
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="*", choices=list(TABLES), help="by default, all")
+    parser = timer.parser(__doc__, TABLES)
     parser.add_argument("--seed", type=int, default=0, help="of the random shapes")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--processes", type=int, default=4, help="that compile side by side")
     args = parser.parse_args()
     run = functools.partial(measure, args.tables or list(TABLES), args.seed, args.rounds)
     shares = [slice(index, None, args.processes) for index in range(args.processes)]

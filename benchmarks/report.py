@@ -90,7 +90,8 @@ def cells(row: dict[str, Any]) -> dict[str, str]:
     if "compile_seconds" in row:
         found["First compile, s"] = f"{row['compile_seconds']:.1f}"
     for name, size in row.get("temporaries", {}).items():
-        found[f"{name}, temporary GiB"] = f"{size / 2**30:.2f}"
+        if not name.endswith(" ceiling"):
+            found[f"{name}, temporary GiB"] = f"{size / 2**30:.2f}"
     for name, size in row.get("peak_bytes", {}).items():
         found[f"{name}, peak GiB"] = f"{size / 2**30:.1f}"
     for name, time in times.items():
@@ -110,7 +111,8 @@ def markdown(header: list[str], lines: list[list[str]]) -> str:
 def section(table: Table) -> str:
     rows = {label: cells(row) for label, row in table.rows.items()}
     columns = sorted(
-        dict.fromkeys(name for row in rows.values() for name in row), key=lambda name: "µs" not in name
+        dict.fromkeys(name for row in rows.values() for name in row),
+        key=lambda name: ("µs" not in name, "temporary" not in name),
     )
     lines = [[label, *(row.get(name, "") for name in columns)] for label, row in rows.items()]
     text = f"### {table.title}\n\n{markdown(['', *columns], lines)}"

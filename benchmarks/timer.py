@@ -1,5 +1,6 @@
 """The one timer of the benchmarks. Processes may compile side by side: each has the GPU alone while it times."""
 
+import argparse
 import collections
 import contextlib
 import itertools
@@ -7,7 +8,7 @@ import multiprocessing
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from multiprocessing.synchronize import Barrier
 from typing import Any
 
@@ -29,6 +30,15 @@ def exclusive_gpu() -> Iterator[None]:
     """Keeps other benchmark processes from timing. Reentrant."""
     with _LOCK:
         yield
+
+
+def parser(description: str, tables: Iterable[str]) -> argparse.ArgumentParser:
+    """With the flags that the benchmarks of several tables share."""
+    flags = argparse.ArgumentParser(description=description)
+    flags.add_argument("tables", nargs="*", choices=list(tables), help="by default, all")
+    flags.add_argument("--rounds", type=int, default=5)
+    flags.add_argument("--processes", type=int, default=4, help="that compile side by side")
+    return flags
 
 
 def in_waves(jobs: Sequence[Job], processes: int) -> None:

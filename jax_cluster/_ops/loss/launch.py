@@ -39,7 +39,13 @@ LOGITS: Launch[logits.Operands, logits.Options, logits.Results] = Launch(
         "kept_before": "word token",
     },
     result_axes={"statistics": dict.fromkeys(logits.Statistics._fields, "token"), "kept": "word token"},
-    tunable=Tunable("linear_cross_entropy", MatmulConfig, _logits_candidates, logits.tuning_keys),
+    tunable=Tunable(
+        "linear_cross_entropy",
+        MatmulConfig,
+        _logits_candidates,
+        logits.tuning_keys,
+        has_work=lambda x: bool(x.span[0] < x.span[1]),
+    ),
 )
 
 

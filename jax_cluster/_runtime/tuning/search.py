@@ -81,12 +81,14 @@ def _observe(fn: Callable[..., PyTree], args: tuple[PyTree, ...]) -> dict[str, _
     def observer(launch: Launch, options: tunable.TunedOptions, operands: PyTree) -> None:
         if launch.tunable is None or options.config is not None:
             return
-        call = launch.tunable.describe(operands, options)
+        call, has_work = launch.tunable.describe(operands, options), launch.tunable.has_work
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands)
         known = [None if jnp.issubdtype(x.dtype, jnp.floating) else x for x in jax.tree.leaves(operands)]
 
         def note(known: list[jax.Array | None]) -> None:
-            calls.setdefault(call, _Observed(launch, options, shapes, jax.tree.map(np.array, known)))
+            values = jax.tree.map(np.array, known)
+            if has_work(jax.tree.unflatten(jax.tree.structure(shapes), values)):
+                calls.setdefault(call, _Observed(launch, options, shapes, values))
 
         jax.debug.callback(note, known)
 

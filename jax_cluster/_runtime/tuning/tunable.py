@@ -36,6 +36,8 @@ class Tunable[Operands, Options]:
     keys: Callable[[Operands, Options], Sequence[KeyParts]]
     # The part of the results on which all configs must agree.
     comparable: Callable[[PyTree], PyTree] = lambda results: results
+    # Whether a call that ran is worth timing, from its operands with None for each floating-point array.
+    has_work: Callable[[Operands], bool] = lambda known: True
 
     def describe(self, operands: Operands, options: Options) -> str:
         """The call's key in the cache file."""

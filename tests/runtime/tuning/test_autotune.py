@@ -3,6 +3,7 @@
 import json
 import pathlib
 import pwd
+import re
 import subprocess
 import sys
 import warnings
@@ -80,6 +81,22 @@ def test_a_winner_is_remembered_and_used(clock, cache):
     )
     cache.unlink()
     assert traced(jax_cluster.matmul, A, B) == default
+
+
+def test_the_loss_is_tuned_in_all_three_products(clock):
+    gradients = jax.grad(lambda x, w: jax_cluster.linear_cross_entropy(x, w, np.arange(128)), (0, 1))
+    tuned = {x.call.partition(": ")[2].partition("(")[0]: x for x in jax_cluster.autotune(gradients, A, B)}
+    assert tuned.keys() == {"linear_cross_entropy", "matmul", "add_product"}
+    assert tuned["linear_cross_entropy"].call.endswith(
+        "(keeps=exponentials, w=bfloat16[256, 128], x=bfloat16[128, 256])"
+    )
+    program = traced(gradients, A, B)
+    for kernel, name in ("exponentials", "linear_cross_entropy"), ("adding", "add_product"):
+        config = tuned[name].config
+        assert re.search(
+            rf"{kernel}_{config.tile_m}x{config.tile_n}_stages\d+{'_cluster' * (config.cluster_n > 1)}",
+            program,
+        )
 
 
 def test_grouped_products_are_tuned_in_both_forms(clock):
