@@ -102,7 +102,7 @@ def _prepare(
             zeros[batch_index, head, row_block] = jnp.zeros(zeros.shape[3:], jnp.float32)
 
     @pl.when(lax.axis_index(WARPGROUP) == 0)
-    def _() -> None:
+    def _sum_rows() -> None:
         rows, tiles = pl.ds(row_block * ROWS, ROWS), [Slots(*buffer) for buffer in buffers]
         for tile, stream in zip(tiles, streams, strict=True):
             stream.load((batch_index, row_block * ROWS, head, 0), tile, 0, arrived)
