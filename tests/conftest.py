@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -18,6 +19,8 @@ if not shutil.which("nvidia-smi"):
 import pytest
 
 import jax_cluster
+
+gc.set_threshold(200_000, 50, 100)  # Tracing makes so many objects that collecting them took 7% of the time.
 
 
 def pytest_runtest_setup(item):

@@ -1,6 +1,7 @@
 """The instructions that Pallas has no call for. This is the only inline PTX."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -100,7 +101,10 @@ def start_gather(destination: Ref, rows: Ref, sources: Ref, first: Index, column
     """
     (height, _), (_, width), (count,) = destination.shape, rows.shape, sources.shape
     splat = plgpu.Layout.WG_SPLAT
-    refs = plgpu.RefType((plgpu.SwizzleTransform(128),)), plgpu.RefType(), plgpu.RefType()
+    # From jax 0.12 a kernel's inputs must be declared read-only.
+    flags: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
+    only_read = plgpu.RefType(**flags)
+    refs = plgpu.RefType((plgpu.SwizzleTransform(128),)), only_read, only_read
 
     @plgpu.inline_mgpu(arg_types=(*refs, splat, splat))
     def gather(
