@@ -15,6 +15,14 @@ def new_heads(name: str, value: ArrayLike, shape: Sequence[int]) -> jax.Array:
     return check_shape(name, floats(name, value), shape)
 
 
+def new_values(value: ArrayLike | None, shape: Sequence[int], *, is_latent: bool) -> jax.Array | None:
+    if is_latent and value is not None:
+        raise ValueError("value must be None, since a latent cache takes its values from its keys")
+    if not is_latent and value is None:
+        raise TypeError("value must be a floating-point array; only a latent cache takes None")
+    return None if value is None else new_heads("value", value, shape)
+
+
 def page_table(value: ArrayLike | None, batch: int, pages: int) -> jax.Array | None:
     """None only if sequences and pages match one to one."""
     if value is not None:

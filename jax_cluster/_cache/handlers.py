@@ -41,7 +41,7 @@ def count_obstacle(query: jax.Array, pool: jax.Array, layout: str, *, appends: b
     layers = math.prod(pool.shape[:-4])
     counts = {
         "layers * pages": layers * pool.shape[-4],
-        "layers * key heads": layers * pool.shape[-3 if layout == "HND" else -2],
+        "layers * key heads": layers * pools.kv_heads_of(pool, layout),
         "batch * new tokens * heads": math.prod(query.shape[:3]),
     }
     for name, count in counts.items():

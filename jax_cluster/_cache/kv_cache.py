@@ -1,4 +1,4 @@
-"""The key/value cache: two pools of pages, and how tokens get into them."""
+"""The key/value cache: pools of pages, and how tokens get into them and out again."""
 
 import dataclasses
 from typing import Literal, NamedTuple, Self
@@ -9,6 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_cluster._cache import arguments, pools
 from jax_cluster._cache.append import Write, append
+from jax_cluster._cache.read import Read, read
 from jax_cluster._runtime.arguments import integers, is_symbolic, reals, static_count
 
 Layout = Literal["NHD", "HND"]
@@ -24,7 +25,6 @@ class Geometry(NamedTuple):
     head_dim: int
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class KVCache:
     """Keys and values in pages. A pytree; its methods return a new cache.
@@ -32,18 +32,24 @@ class KVCache:
     `k` and `v` are `[pages, page_size, K, H]` (`"NHD"`) or `[pages, K, page_size, H]` (`"HND"`), with a
     leading layers axis if calls pass `layer`. The real value is the stored value times its scale, which is a
     scalar or `[K]`; with layers, a scalar, `[layers, 1]` or `[layers, K]`.
+
+    A latent cache has `value_dim` in place of `v` and `v_scale`: a token's value is the first `value_dim` numbers of
+    its key.
     """
 
     k: jax.Array
-    v: jax.Array
+    v: jax.Array | None
     k_scale: ArrayLike | None = None
     v_scale: ArrayLike | None = None
     layout: Layout = dataclasses.field(default="NHD", metadata={"static": True})
+    value_dim: int | None = dataclasses.field(default=None, metadata={"static": True})
 
     def __post_init__(self) -> None:
         # The arrays are checked on use, since JAX also builds caches of shardings, axes and placeholders.
         if self.layout not in ("NHD", "HND"):
             raise ValueError(f'layout must be "NHD" or "HND"; got {self.layout!r}')
+        if self.value_dim is not None:
+            static_count("value_dim", self.value_dim, least=1)
 
     @classmethod
     def zeros(
@@ -58,6 +64,7 @@ class KVCache:
         k_scale: ArrayLike | None = None,
         v_scale: ArrayLike | None = None,
         layout: Layout = "NHD",
+        value_dim: int | None = None,
     ) -> Self:
         """An empty cache. For a contiguous one, give each sequence one page as long as it may grow."""
         page = [("page_size", page_size), ("kv_heads", kv_heads)][:: -1 if layout == "HND" else 1]
@@ -72,14 +79,15 @@ class KVCache:
             None if scale is None else jnp.array(reals(name, scale))
             for name, scale in (("k_scale", k_scale), ("v_scale", v_scale))
         )
-        cache = cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), k_scale, v_scale, layout)
+        v = jnp.zeros(shape, dtype) if value_dim is None else None
+        cache = cls(jnp.zeros(shape, dtype), v, k_scale, v_scale, layout, value_dim)
         scales_of(cache, geometry_of(cache))
         return cache
 
     def append(
         self,
         key: ArrayLike,
-        value: ArrayLike,
+        value: ArrayLike | None,
         slots: ArrayLike,
         page_table: ArrayLike | None = None,
         *,
@@ -89,13 +97,14 @@ class KVCache:
 
         Values are divided by their scale and saturate. A slot that is negative, past the capacity or on a
         page outside the pool is dropped. Under `jit` the write is in place if the cache is donated or carried.
+        For a latent cache `value` is None.
         """
         geometry = geometry_of(self)
         slots = integers("slots", slots, ("B", "T"))
         shape = (*slots.shape, geometry.kv_heads, geometry.head_dim)
         write = Write(
             arguments.new_heads("key", key, shape),
-            arguments.new_heads("value", value, shape),
+            arguments.new_values(value, shape, is_latent=self.v is None),
             self.k,
             self.v,
             slots,
@@ -105,6 +114,21 @@ class KVCache:
         )
         k, v = append(write, self.layout)
         return dataclasses.replace(self, k=k, v=v)
+
+    def read(
+        self, slots: ArrayLike, page_table: ArrayLike | None = None, *, layer: ArrayLike | None = None
+    ) -> tuple[jax.Array, jax.Array]:
+        """The real keys and values, `[B, T, K, H]`, at `slots` `[B, T]` of each sequence.
+
+        They have the cache's dtype, or float32 if that has 8 bits. A slot that `append` would drop gives zeros.
+        A latent cache's values have `value_dim` numbers.
+        """
+        geometry = geometry_of(self)
+        slots = integers("slots", slots, ("B", "T"))
+        table = arguments.page_table(page_table, slots.shape[0], geometry.pages)
+        where = slots, self.k, self.v, table, arguments.layer(layer, geometry.layers)
+        key, value = read(Read(*where, *scales_of(self, geometry)), self.layout)
+        return key, key[..., : self.value_dim] if value is None else value
 
     def move(
         self, source_slots: ArrayLike, destination_slots: ArrayLike, page_table: ArrayLike | None = None
@@ -117,15 +141,30 @@ class KVCache:
         sources = integers("source_slots", source_slots, ("B", "T"))
         destinations = integers("destination_slots", destination_slots, sources.shape)
         table = arguments.page_table(page_table, sources.shape[0], geometry.pages)
-        k, v = (pools.move(pool, self.layout, sources, destinations, table) for pool in (self.k, self.v))
-        return dataclasses.replace(self, k=k, v=v)
+        move = lambda pool: pools.move(pool, self.layout, sources, destinations, table)
+        return dataclasses.replace(self, k=move(self.k), v=None if self.v is None else move(self.v))
+
+
+def _flatten(cache: KVCache) -> tuple[list[tuple[jax.tree_util.GetAttrKey, object]], tuple[object, ...]]:
+    """Users' exports hold the static part, so for a cache with values it is the layout alone."""
+    arrays = [
+        (jax.tree_util.GetAttrKey(name), getattr(cache, name)) for name in ("k", "v", "k_scale", "v_scale")
+    ]
+    return arrays, (cache.layout,) if cache.value_dim is None else (cache.layout, cache.value_dim)
+
+
+jax.tree_util.register_pytree_with_keys(KVCache, _flatten, lambda static, arrays: KVCache(*arrays, *static))
 
 
 def geometry_of(cache: KVCache) -> Geometry:
     """Checks the pools."""
     if not isinstance(cache, KVCache):
         raise TypeError(f"cache must be a KVCache, such as KVCache(k, v); got {type(cache).__name__}")
-    k, v = cache.k, cache.v
+    if cache.value_dim is not None and not (cache.v is None and cache.v_scale is None):
+        raise ValueError("a cache with value_dim takes its values from k, so its v and v_scale must be None")
+    if cache.value_dim is None and cache.v is None:
+        raise TypeError("cache.v must be an array; got None, which needs value_dim")
+    k, v = cache.k, cache.k if cache.v is None else cache.v
     for name, pool in (("cache.k", k), ("cache.v", v)):
         if not hasattr(pool, "dtype"):
             raise TypeError(f"{name} must be an array; got {type(pool).__name__}")
@@ -139,6 +178,8 @@ def geometry_of(cache: KVCache) -> Geometry:
             f"got {k.shape} and {v.shape}"
         )
     pages, page_size, kv_heads, head_dim = k.shape[-4:]
+    if cache.value_dim is not None and not is_symbolic(head_dim) and cache.value_dim > head_dim:
+        raise ValueError(f"value_dim must be at most the keys' {head_dim} numbers; got {cache.value_dim}")
     if cache.layout == "HND":
         page_size, kv_heads = kv_heads, page_size
     return Geometry(k.shape[0] if k.ndim == 5 else None, pages, page_size, kv_heads, head_dim)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 
+from jax_cluster._cache import pools
 from jax_cluster._runtime.transforms.signature import ArrayAxes, CacheAxis, per_example
 
 
@@ -15,6 +16,12 @@ def repeated[Arrays: NamedTuple](operands: Arrays, *, keep_shared: bool) -> Arra
         if x is not None and name not in ("k", "v")
     }
     return operands._replace(**batched)
+
+
+def layered[Arrays: NamedTuple](operands: Arrays) -> Arrays:
+    """With a layers axis on the pools. Outside a jit, that would copy them."""
+    arrays = {name: getattr(operands, name) for name in ("k", "v")}
+    return operands._replace(**jax.tree.map(pools.with_layers, arrays))
 
 
 def cache_axes(page_table: jax.Array | None, layout: str) -> dict[str, ArrayAxes]:

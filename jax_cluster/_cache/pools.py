@@ -22,8 +22,12 @@ def page_size_of(pool: jax.Array, layout: str) -> int:
     return pool.shape[-2 if layout == "HND" else -3]
 
 
+def kv_heads_of(pool: jax.Array, layout: str) -> int:
+    return pool.shape[-3 if layout == "HND" else -2]
+
+
 def capacity_of(pool: jax.Array, layout: str, table: jax.Array | None) -> int:
-    return page_size_of(pool, layout) * (1 if table is None else table.shape[1])
+    return page_size_of(pool, layout) * (1 if table is None else table.shape[-1])
 
 
 def read(
@@ -51,6 +55,26 @@ def existing_slots(
 def head_scales(pool: jax.Array, layer: jax.Array | None, scale: jax.Array | None) -> jax.Array | float:
     """What makes the values that `read` gives real: `[B or 1, K or 1, 1, 1]`."""
     return 1.0 if scale is None else _scale_of_layer(scale, _layers(pool, layer)[0]).swapaxes(1, 2)
+
+
+def read_slots(
+    pool: jax.Array,
+    layout: str,
+    slots: jax.Array,
+    table: jax.Array | None,
+    layer: jax.Array | None,
+    scale: jax.Array | None,
+) -> jax.Array:
+    """The real values, `[B, T, K, H]`, with zeros for a slot that does not exist."""
+    dtype = jnp.float32 if pool.dtype.itemsize == 1 else pool.dtype
+    if not (slots.size and pool.size and capacity_of(pool, layout, table)):
+        return jnp.zeros((*slots.shape, kv_heads_of(pool, layout), pool.shape[-1]), dtype)
+    layers, valid = _layers(pool, layer)
+    index, exists = _locate(pool, layout, slots, table)
+    real = _gather(pool, index | {_LAYER: layers})
+    if scale is not None:
+        real = real.astype(jnp.float32) * _scale_of_layer(scale, layers)
+    return jnp.where((exists & valid)[..., None, None], real.astype(dtype), 0)
 
 
 def write(

@@ -1,9 +1,10 @@
-"""Attention of a few new tokens to a cache."""
+"""Attention of new tokens to a cache."""
 
 import dataclasses
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_cluster._cache import arguments as cache_arguments
@@ -11,7 +12,7 @@ from jax_cluster._cache.kv_cache import KVCache, geometry_of, scales_of
 from jax_cluster._ops.decode import arguments, launch
 from jax_cluster._ops.decode.kernel import call
 from jax_cluster._ops.decode.operands import Operands, Options, Results, is_empty
-from jax_cluster._runtime.arguments import per_sequence, real_scalar, static_count
+from jax_cluster._runtime.arguments import integers, per_sequence, real_scalar, static_count
 from jax_cluster._runtime.dispatch import CUDA, XLA, Implementation, choose
 
 # The output, or with `return_residual` the pair (output, residual). A union would make every caller narrow it.
@@ -27,6 +28,7 @@ def decode_attention(
     layer: ArrayLike | None = None,
     scale: ArrayLike | None = None,
     query_lengths: ArrayLike | None = None,
+    query_starts: ArrayLike | None = None,
     draft_mask: ArrayLike | None = None,
     local_window_size: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
     logits_soft_cap: float | None = None,
@@ -40,7 +42,7 @@ def decode_attention(
     """Attends from each sequence's newest tokens, which are in the cache already, to all of its tokens.
 
     Args:
-      query: `[B, T, N, H]`, or `[B, N, H]` for one token.
+      query: `[B, T, N, H]`, or `[B, N, H]` for one token, or `[tokens, N, H]` with `query_starts`.
       cache: its K heads must divide N.
       lengths: `[B]`, the cached tokens of each sequence, the new ones included.
       page_table: `[B, max_pages]`. Without one, page b is sequence b. A page outside the pool is hidden.
@@ -48,6 +50,8 @@ def decode_attention(
       scale: of the logits; by default `H ** -0.5`.
       query_lengths: `[B]`, how many of the T tokens are real. With n of them, token t has the slot
         `lengths - n + t`, and rows from n on are 0.
+      query_starts: `[B + 1]`, for a packed batch. Sequence b has the rows from `query_starts[b]` up to
+        `query_starts[b + 1]`, and rows of no sequence are 0. It excludes `query_lengths` and `draft_mask`.
       draft_mask: boolean `[T, T]` or `[B, T, T]`; replaces the causal rule among the new tokens.
       local_window_size: w or `(w, 0)`; a query sees its own position and the w before it.
       logits_soft_cap: c, for `c * tanh(logits / c)`.
@@ -60,9 +64,10 @@ def decode_attention(
       implementation: `"kernel"`, `"xla"`, or None for the kernel wherever it can run.
 
     Returns:
-      The output, with the query's shape, or `(output, residual)`.
+      The output, with the query's shape, or `(output, residual)`. From a latent cache a head of the output has
+      `value_dim` numbers.
     """
-    query = arguments.query(query)
+    query = arguments.query(query, is_packed=query_starts is not None)
     operands, options = _prepare(
         query,
         cache,
@@ -71,6 +76,7 @@ def decode_attention(
         layer=layer,
         scale=scale,
         query_lengths=query_lengths,
+        query_starts=query_starts,
         draft_mask=draft_mask,
         local_window_size=local_window_size,
         logits_soft_cap=logits_soft_cap,
@@ -87,16 +93,18 @@ def decode_attention(
 def decode_step(
     query: ArrayLike,
     key: ArrayLike,
-    value: ArrayLike,
+    value: ArrayLike | None,
     cache: KVCache,
     lengths: ArrayLike,
     page_table: ArrayLike | None = None,
     *,
     rope: tuple[ArrayLike, ArrayLike] | None = None,
     rope_style: Literal["neox", "gptj"] = "neox",
+    positions: ArrayLike | None = None,
     layer: ArrayLike | None = None,
     scale: ArrayLike | None = None,
     query_lengths: ArrayLike | None = None,
+    query_starts: ArrayLike | None = None,
     draft_mask: ArrayLike | None = None,
     local_window_size: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
     logits_soft_cap: float | None = None,
@@ -112,18 +120,20 @@ def decode_step(
     Under `jit` the cache is updated in place if it is donated or carried.
 
     Args:
-      key, value: `[B, T, K, H]`, or `[B, K, H]` if the query has no token axis.
+      key, value: shaped like the query, but with K heads. For a latent cache `value` is None.
       lengths: `[B]`, the tokens of each sequence after the append.
-      rope: `(cos, sin)`, each `[max_positions, R / 2]`, to rotate the first R of the H dims. Positions
-        outside the tables clamp.
+      rope: `(cos, sin)`, each `[max_positions, R / 2]`, to rotate the first R of the H dims, or in a
+        latent cache the R after `value_dim`. Positions outside the tables clamp.
       rope_style: `"neox"` pairs dim i with i + R / 2; `"gptj"` pairs neighbours.
+      positions: rope's position for each new token, in place of its slot. It has the query's shape less its last
+        two axes.
 
     Returns:
       `(output, cache)`, or with `return_residual`, `((output, residual), cache)`.
     """
     if rope_style not in ("neox", "gptj"):
         raise ValueError(f'rope_style must be "neox" or "gptj"; got {rope_style!r}')
-    query = arguments.query(query)
+    query = arguments.query(query, is_packed=query_starts is not None)
     operands, options = _prepare(
         query,
         cache,
@@ -132,6 +142,7 @@ def decode_step(
         layer=layer,
         scale=scale,
         query_lengths=query_lengths,
+        query_starts=query_starts,
         draft_mask=draft_mask,
         local_window_size=local_window_size,
         logits_soft_cap=logits_soft_cap,
@@ -141,27 +152,31 @@ def decode_step(
         num_splits=num_splits,
     )
     shape = (*query.shape[:-2], geometry_of(cache).kv_heads, query.shape[-1])
-    cos, sin = arguments.rope(rope, query.shape[-1])
-    operands = operands._replace(
-        key=_with_token_axis(cache_arguments.new_heads("key", key, shape)),
-        value=_with_token_axis(cache_arguments.new_heads("value", value, shape)),
-        cos=cos,
-        sin=sin,
-    )
+    cos, sin = arguments.rope(rope, query.shape[-1], cache.value_dim)
+    if positions is not None:
+        positions = integers("positions", positions, query.shape[:-2])
+    per_token = {
+        "key": cache_arguments.new_heads("key", key, shape),
+        "value": cache_arguments.new_values(value, shape, is_latent=cache.v is None),
+        "positions": None if cos is None else positions,
+    }
+    with_axes = lambda x: _with_batch_and_token_axes(x, query, is_packed=query_starts is not None)
+    operands = operands._replace(cos=cos, sin=sin, **jax.tree.map(with_axes, per_token))
     results = _decode(
         "decode_step", dataclasses.replace(options, rope_style=rope_style), implementation, operands
     )
-    assert results.k is not None and results.v is not None
+    assert results.k is not None
     cache = dataclasses.replace(cache, k=results.k, v=results.v)
     return _attention_of(results, query, return_residual), cache
 
 
-def _with_token_axis(heads: jax.Array) -> jax.Array:
-    return heads if heads.ndim == 4 else heads[:, None]
+def _with_batch_and_token_axes(x: jax.Array, query: jax.Array, *, is_packed: bool) -> jax.Array:
+    """`x` leads with the same axes as the caller's `query`."""
+    return x if query.ndim == 4 else jnp.expand_dims(x, 0 if is_packed else 1)
 
 
 def _attention_of(results: Results, query: jax.Array, return_residual: bool) -> Attention:
-    output = results.output.reshape(query.shape)
+    output = results.output.reshape(*query.shape[:-1], results.output.shape[-1])
     return (output, results.residual.reshape(query.shape[:-1])) if return_residual else output
 
 
@@ -174,6 +189,7 @@ def _prepare(
     layer: ArrayLike | None,
     scale: ArrayLike | None,
     query_lengths: ArrayLike | None,
+    query_starts: ArrayLike | None,
     draft_mask: ArrayLike | None,
     local_window_size: ArrayLike | tuple[ArrayLike, ArrayLike] | None,
     logits_soft_cap: float | None,
@@ -183,7 +199,13 @@ def _prepare(
     num_splits: int | None,
 ) -> tuple[Operands, Options]:
     geometry = geometry_of(cache)
-    batch, tokens, heads, head_dim = _with_token_axis(query).shape
+    whole_query = _with_batch_and_token_axes(query, query, is_packed=query_starts is not None)
+    batch, tokens, heads, head_dim = whole_query.shape
+    if query_starts is not None:
+        query_starts = arguments.query_starts(
+            query_starts, query_lengths=query_lengths, draft_mask=draft_mask
+        )
+        batch = query_starts.shape[0] - 1
     if head_dim != geometry.head_dim or (heads % geometry.kv_heads if geometry.kv_heads else heads):
         raise ValueError(
             f"query must have a multiple of the cache's {geometry.kv_heads} heads and its head dimension, "
@@ -193,7 +215,7 @@ def _prepare(
     if query_lengths is not None:
         query_lengths = per_sequence("query_lengths", query_lengths, batch)
     operands = Operands(
-        query=_with_token_axis(query),
+        query=whole_query,
         k=cache.k,
         v=cache.v,
         lengths=per_sequence("lengths", lengths, batch),
@@ -208,13 +230,23 @@ def _prepare(
         sinks=arguments.sinks(sinks, heads),
         out_scale=real_scalar("out_scale", out_scale),
     )
+    if query_starts is not None:
+        operands = _as_one_example(operands, query_starts)
     options = Options(
         layout=cache.layout,
         out_dtype=arguments.out_dtype(out_dtype, query.dtype, out_scale),
         soft_cap=arguments.soft_cap(logits_soft_cap),
         num_splits=None if num_splits is None else static_count("num_splits", num_splits, least=1),
+        value_dim=cache.value_dim,
     )
     return operands, options
+
+
+def _as_one_example(x: Operands, query_starts: jax.Array) -> Operands:
+    sequences = query_starts.shape[0] - 1
+    table = jnp.arange(sequences, dtype=jnp.int32)[:, None] if x.page_table is None else x.page_table
+    lengths = jnp.broadcast_to(x.lengths, (sequences,))
+    return x._replace(query_starts=query_starts[None], lengths=lengths[None], page_table=table[None])
 
 
 def _decode(operation: str, options: Options, implementation: Implementation, x: Operands) -> Results:

@@ -12,11 +12,23 @@ from jax_cluster._runtime.arguments import FLOATS, as_array, check_shape, floats
 _OUTPUT_DTYPES = tuple(map(jnp.dtype, (*FLOATS, jnp.float8_e4m3fn)))
 
 
-def query(value: ArrayLike) -> jax.Array:
+def query(value: ArrayLike, *, is_packed: bool) -> jax.Array:
     array = floats("query", value)
+    if is_packed and array.ndim != 3:
+        raise ValueError(f"with query_starts, query must have shape [tokens, N, H]; got shape {array.shape}")
     if array.ndim not in (3, 4):
         raise ValueError(f"query must have shape [B, T, N, H] or [B, N, H]; got shape {array.shape}")
     return array
+
+
+def query_starts(value: ArrayLike, **excluded: ArrayLike | None) -> jax.Array:
+    for name, given in excluded.items():
+        if given is not None:
+            raise ValueError(f"query_starts and {name} cannot be given together")
+    starts = integers("query_starts", value, ("B + 1",))
+    if not starts.size:
+        raise ValueError("query_starts must have shape [B + 1], and so at least one entry; got none")
+    return starts
 
 
 def window(value: ArrayLike | Sequence[ArrayLike] | None) -> jax.Array | None:
@@ -65,16 +77,19 @@ def out_dtype(value: DTypeLike | None, query_dtype: jnp.dtype, out_scale: ArrayL
     return dtype
 
 
-def rope(value: Sequence[ArrayLike] | None, head_dim: int) -> tuple[jax.Array | None, jax.Array | None]:
+def rope(
+    value: Sequence[ArrayLike] | None, head_dim: int, value_dim: int | None
+) -> tuple[jax.Array | None, jax.Array | None]:
     if value is None:
         return None, None
     if not isinstance(value, tuple | list) or len(value) != 2:
         raise TypeError(f"rope must be a pair (cos, sin) or None; got {type(value).__name__}")
     cos, sin = floats("rope's cos", value[0]), floats("rope's sin", value[1])
-    if cos.shape != sin.shape or cos.ndim != 2 or cos.shape[0] == 0 or 2 * cos.shape[1] > head_dim:
+    limit, most = ("H", head_dim) if value_dim is None else ("H - value_dim", head_dim - value_dim)
+    if cos.shape != sin.shape or cos.ndim != 2 or cos.shape[0] == 0 or 2 * cos.shape[1] > most:
         raise ValueError(
             f"rope's cos and sin must both be [max_positions, R / 2], with max_positions at least 1 and "
-            f"R at most H = {head_dim}; got shapes {cos.shape} and {sin.shape}"
+            f"R at most {limit} = {most}; got shapes {cos.shape} and {sin.shape}"
         )
     if cos.shape[1] == 0:
         return None, None

@@ -5,7 +5,7 @@ from typing import NoReturn
 
 import jax
 
-from jax_cluster._cache import pools
+from jax_cluster._cache.operands import layered
 from jax_cluster._ops.decode import reference
 from jax_cluster._ops.decode.kernel import call
 from jax_cluster._ops.decode.operands import Operands, Options, Results, axes, is_empty
@@ -22,7 +22,6 @@ _LAUNCH = Launch(
 )
 
 
-# Outside a jit, adding the layers axis would copy the pools.
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3), inline=True)
 def run(
     operation: str, options: Options, implementation: Implementation, on_kernel: bool, x: Operands
@@ -36,10 +35,9 @@ def run(
         return _LAUNCH.on_xla(x, options)
 
     decode.defjvp(_refuse_gradient)
-    results = decode(x._replace(k=pools.with_layers(x.k), v=pools.with_layers(x.v)))
-    if x.key is None or results.k is None or results.v is None:
-        return Results(results.output, results.residual)
-    return results._replace(k=results.k.reshape(x.k.shape), v=results.v.reshape(x.v.shape))
+    results = decode(layered(x))
+    written = () if x.key is None else jax.tree.map(lambda pool: pool.reshape(x.k.shape), results[2:])
+    return Results(results.output, results.residual, *written)
 
 
 def _refuse_gradient(primals: tuple[Operands], tangents: tuple[Operands]) -> NoReturn:

@@ -8,15 +8,19 @@ import jax.numpy as jnp
 
 from jax_cluster._cache import pools
 from jax_cluster._cache.operands import cache_axes
-from jax_cluster._runtime.transforms.signature import AxesTable
+from jax_cluster._runtime.transforms.signature import AxesTable, CacheAxis
 
 
 class Operands(NamedTuple):
-    """All but the pools lead with a batch axis whose size divides the query's."""
+    """All but the pools lead with a batch axis whose size divides the query's.
+
+    With `query_starts`, each example is a packed batch of S sequences, for which `lengths` and `page_table` have a
+    second axis. Only `vmap` makes more than one such example.
+    """
 
     query: jax.Array  # [B, T, N, H]
     k: jax.Array  # [layers, pages, page_size, K, H], or with heads first
-    v: jax.Array
+    v: jax.Array | None  # None in a latent cache.
     lengths: jax.Array  # [b]
     page_table: jax.Array | None  # [b, max_pages]; None if page b is sequence b
     layer: jax.Array | None  # [b]
@@ -28,15 +32,17 @@ class Operands(NamedTuple):
     window: jax.Array | None  # [b]
     sinks: jax.Array | None  # [b, N]
     out_scale: jax.Array | None  # [b]
+    query_starts: jax.Array | None = None  # [b, S + 1]
     # Only in a step.
     key: jax.Array | None = None  # [B, T, K, H]
     value: jax.Array | None = None
     cos: jax.Array | None = None  # [b, max_positions, R / 2]
     sin: jax.Array | None = None
+    positions: jax.Array | None = None  # [b, T]
 
 
 class Results(NamedTuple):
-    output: jax.Array  # [B, T, N, H]
+    output: jax.Array  # [B, T, N, H or value_dim]
     residual: jax.Array  # [B, T, N]
     # Only from a step.
     k: jax.Array | None = None
@@ -50,15 +56,21 @@ class Options:
     soft_cap: float | None = None
     num_splits: int | None = None
     rope_style: str = "neox"
+    value_dim: int | None = None  # Of a latent cache.
+
+
+def output_shape(x: Operands, options: Options) -> tuple[int, ...]:
+    return *x.query.shape[:3], options.value_dim or x.query.shape[3]
 
 
 def is_empty(x: Operands, options: Options) -> bool:
-    return not (x.query.size and x.k.size and pools.capacity_of(x.k, options.layout, x.page_table))
+    capacity = pools.capacity_of(x.k, options.layout, x.page_table)
+    return not (x.query.size and x.k.size and x.lengths.size and capacity)
 
 
 def axes(operands: Operands, options: Options) -> AxesTable:
     """Of the operands and of the results."""
-    return cache_axes(operands.page_table, options.layout) | {
+    table = cache_axes(operands.page_table, options.layout) | {
         "query": "batch token head dim",
         "lengths": "batch",
         "scale": "batch",
@@ -69,6 +81,14 @@ def axes(operands: Operands, options: Options) -> AxesTable:
         "out_scale": "batch",
         "cos": "batch position pair",
         "sin": "batch position pair",
+        "positions": "batch token",
         "output": "batch token head dim",
         "residual": "batch token head",
+    }
+    if operands.query_starts is None:
+        return table
+    return table | {
+        "query_starts": "batch bound",
+        "lengths": "batch sequence",
+        "page_table": ("batch", "sequence", CacheAxis.PAGE_LIST),
     }

@@ -11,6 +11,7 @@ from jax_cluster._cache import pools
 from jax_cluster._cache.handlers import MOST_COUNT, Attribute, cache_obstacle, call_handler, count_obstacle
 from jax_cluster._cache.operands import repeated
 from jax_cluster._ops.decode.kernel.tiling import Problem, choose_tiling
+from jax_cluster._ops.decode.new_tokens import rotated
 from jax_cluster._ops.decode.operands import Operands, Options, Results
 from jax_cluster._runtime import hardware
 from jax_cluster._runtime.arguments import INT32_MAX, symbolic_obstacle
@@ -21,6 +22,8 @@ _MOST_DRAFT_TOKENS = 64
 
 def obstacle(x: Operands, options: Options) -> str | None:
     """Why the kernel cannot take this call, if it cannot."""
+    if x.query_starts is not None or x.v is None:
+        return "the batch is packed, or the cache is latent"
     if cause := symbolic_obstacle(x) or cache_obstacle(x.query, x.k, x.page_table, options.layout):
         return cause
     if x.key is not None and x.value is not None and not x.key.dtype == x.value.dtype == x.query.dtype:
@@ -47,6 +50,8 @@ def decode(operands: Operands, options: Options) -> Results:
     refuse_after_vmap(
         "decode_attention" if operands.key is None else "decode_step", _size_obstacle(operands, options)
     )
+    if operands.positions is not None:  # The kernel's own rope goes by the slots.
+        operands = rotated(operands, options)
     x = repeated(operands, keep_shared=True)
     problem = _problem_of(x, options)
     device = hardware.target_device()
@@ -79,7 +84,7 @@ def decode(operands: Operands, options: Options) -> Results:
 
 def _problem_of(x: Operands, options: Options) -> Problem:
     batch, tokens, heads, head_dim = x.query.shape
-    kv_heads = x.k.shape[-3 if options.layout == "HND" else -2]
+    kv_heads = pools.kv_heads_of(x.k, options.layout)
     return Problem(
         batch=batch,
         rows=tokens * heads // kv_heads,
