@@ -112,14 +112,40 @@ class Llama:
         query_lengths: Array | None = None,
     ) -> tuple[Array, Cache]:
         """Caches new tokens `[B, T]`, which `lengths` includes, and gives their `[B, T, V]` logits."""
-        page_size = (cache[0] if isinstance(cache, list) else cache).k.shape[-3]
-        rope = rope_tables(self.config, page_size * (1 if page_table is None else page_table.shape[1]))
+        rope = rope_tables(self.config, _capacity(cache, page_table))
 
         def attend(q: Array, k: Array, v: Array, cache: Cache, layer: Array | None) -> tuple[Array, Cache]:
             return self.operations.decode(q, k, v, cache, lengths, page_table, layer, rope, query_lengths)
 
         x, cache = self.run_layers(weights, tokens, cache, attend)
         return self._head(weights, x, jnp.float32), cache
+
+    def decode_packed(
+        self,
+        weights: Weights,
+        tokens: Array,
+        cache: Cache,
+        lengths: Array,
+        page_table: Array,
+        query_starts: Array,
+    ) -> tuple[Array, Cache]:
+        """Caches the new tokens of all sequences, and gives the `[B, V]` logits that follow each one's last.
+
+        Sequence b has `tokens[query_starts[b] : query_starts[b + 1]]`. With none, its logits mean nothing.
+        """
+        operations = self.operations
+        if not isinstance(operations, Cluster):
+            raise ValueError("a packed batch needs a paged cache, which the model on jax.nn lacks")
+        rope = rope_tables(self.config, _capacity(cache, page_table))
+
+        def attend(q: Array, k: Array, v: Array, cache: Cache, layer: Array | None) -> tuple[Array, Cache]:
+            output, cache = operations.decode(
+                q[0], k[0], v[0], cache, lengths, page_table, layer, rope, None, query_starts
+            )
+            return output[None], cache
+
+        x, cache = self.run_layers(weights, tokens[None], cache, attend)
+        return self._head(weights, x[0, jnp.maximum(query_starts[1:] - 1, 0)], jnp.float32), cache
 
     def run_layers(
         self, weights: Weights, tokens: Array, cache: Cache, attend: Attend
@@ -195,6 +221,11 @@ def route(logits: Array, experts: Experts) -> tuple[Array, Array]:
     """From a router's `[..., count]` logits, each token's `[..., per_token]` experts and their shares."""
     shares, chosen = jax.lax.top_k(jax.nn.softmax(logits), experts.per_token)
     return chosen, shares / shares.sum(axis=-1, keepdims=True) if experts.normalized else shares
+
+
+def _capacity(cache: Cache, page_table: Array | None) -> int:
+    page_size = (cache[0] if isinstance(cache, list) else cache).k.shape[-3]
+    return page_size * (1 if page_table is None else page_table.shape[1])
 
 
 def _scaled(x: Array, factor: float) -> Array:

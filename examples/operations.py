@@ -81,6 +81,7 @@ class Cluster:
         layer: Array | None,
         rope: Rope,
         query_lengths: Array | None,
+        query_starts: Array | None = None,
     ) -> tuple[Array, jax_cluster.KVCache]:
         return jax_cluster.decode_step(
             q,
@@ -92,6 +93,7 @@ class Cluster:
             layer=layer,
             rope=rope,
             query_lengths=query_lengths,
+            query_starts=query_starts,
             implementation=self.implementation,
         )
 
