@@ -5,8 +5,8 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+from fixed_batch import Prompts, Server, Steps, lengths_of
 from jax import Array
-from serving import Prompts, Server, Steps, lengths_of
 
 import jax_cluster
 

@@ -35,6 +35,15 @@ def parser(
     return parser
 
 
+def add_generation_options(parser: argparse.ArgumentParser, default_prompts: list[str]) -> None:
+    parser.add_argument("prompts", nargs="*", default=default_prompts, help="a user's messages")
+    parser.add_argument("--raw", action="store_true", help="continue the prompts, with no chat template")
+    parser.add_argument("--max-tokens", type=positive, default=128, help="for each answer")
+    parser.add_argument(
+        "--page-size", type=int, choices=[8, 16, 32, 64, 128, 256], default=16, help="in tokens"
+    )
+
+
 def positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be at least 1; got {text}")

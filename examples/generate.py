@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 
 import command_line
-import serving
+import fixed_batch
 from beam_search import beam_search
 from command_line import positive
 from speculative import speculate
@@ -24,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if not all(prompts):
         parser.error("a prompt is empty")
 
-    server = serving.Server(
+    server = fixed_batch.Server(
         model, weights, options.max_tokens, tokenizer.stop_tokens, options.page_size, options.float8_cache
     )
     if options.beams:
@@ -32,11 +32,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     elif options.draft_tokens:
         steps = speculate(server, prompts, options.draft_tokens)
     else:
-        steps = serving.greedy(server, prompts)
+        steps = fixed_batch.greedy(server, prompts)
     stream(steps, options.prompts, tokenizer.decode)
 
 
-def stream(steps: serving.Steps, prompts: Sequence[str], decode: Callable[[Sequence[int]], str]) -> None:
+def stream(steps: fixed_batch.Steps, prompts: Sequence[str], decode: Callable[[Sequence[int]], str]) -> None:
     """Prints the first answer as it grows, and then the others."""
     start = time.perf_counter()
     answers: list[list[int]] = [[] for _ in prompts]
@@ -60,12 +60,7 @@ def stream(steps: serving.Steps, prompts: Sequence[str], decode: Callable[[Seque
 
 def _parser() -> argparse.ArgumentParser:
     parser = command_line.parser(__doc__)
-    parser.add_argument("prompts", nargs="*", default=["Why is the sky blue?"], help="a user's messages")
-    parser.add_argument("--raw", action="store_true", help="continue the prompts, with no chat template")
-    parser.add_argument("--max-tokens", type=positive, default=128, help="for each answer")
-    parser.add_argument(
-        "--page-size", type=int, choices=[8, 16, 32, 64, 128, 256], default=16, help="in tokens"
-    )
+    command_line.add_generation_options(parser, ["Why is the sky blue?"])
     parser.add_argument("--float8-cache", action="store_true", help="store keys and values in 8 bits")
     search = parser.add_mutually_exclusive_group()
     search.add_argument("--beams", type=positive, help="search with this many beams")

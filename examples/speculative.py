@@ -1,7 +1,7 @@
 """Speculative decoding, with drafts looked up in the text so far."""
 
 import numpy as np
-from serving import Prompts, Server, Steps, lengths_of, padded
+from fixed_batch import Prompts, Server, Steps, lengths_of, padded
 
 _LONGEST_MATCH = 3
 
