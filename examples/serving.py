@@ -1,128 +1,146 @@
-"""Pages, prefill and greedy decoding for a batch of prompts."""
+"""Serves prompts that arrive one after another, with continuous batching over a paged cache."""
 
+import argparse
+import collections
 import dataclasses
-import functools
-from collections.abc import Iterator, Sequence
+import statistics
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
-import llama
-import numpy as np
-import operations
-from jax import Array
+import checkpoint
+import command_line
+from command_line import positive
+from engine import Engine
+from fixed_batch import Prompts, Server, Steps, float8_scales, greedy, lengths_of, padded
+from sampling import Sampling
+from scheduler import Job, Limits, RefusedError, Request
 
-import jax_cluster
+# `fixed_batch`'s names can be imported from here too.
+__all__ = ["Prompts", "Server", "Steps", "float8_scales", "greedy", "lengths_of", "padded"]
+__all__ += ["Arrival", "Refusal", "Reply", "main", "serve"]
 
-Prompts = Sequence[Sequence[int]]
-# Each step gives, for every prompt, the tokens that it has gained.
-Steps = Iterator[list[list[int]]]
-
-# The cache is donated, so each call updates it in place.
-_prefill = jax.jit(llama.Llama.prefill, static_argnames="self", donate_argnames="cache")
-_decode = jax.jit(llama.Llama.decode, static_argnames="self", donate_argnames="cache")
-
-# Later tokens may be this many times larger than the prompts' before a float8 cache saturates.
-_FLOAT8_HEADROOM = 4
+_GUIDE = (
+    "You are the guide in a science museum, and the visitors are children. Answer in one short sentence. "
+)
+_PROMPTS = [_GUIDE + text for text in ("Why is the sky blue?", "What is a star?", "Why does ice float?")]
+_LONGEST_INTERVAL = 3600
 
 
-@dataclasses.dataclass(frozen=True)
-class Server:
-    model: llama.Llama
-    weights: llama.Weights
-    max_tokens: int
-    stop_tokens: frozenset[int] = frozenset()
-    page_size: int = 16
-    float8_cache: bool = False
+class Arrival(NamedTuple):
+    name: str
+    seconds: float  # After the loop's start.
+    request: Request
 
-    def prefill(
-        self, prompts: Prompts, pages: int, page_table: np.ndarray | None
-    ) -> tuple[Array, llama.Cache]:
-        """The logits that follow each prompt, and a new pool of `pages` pages that holds the prompts."""
-        lengths = lengths_of(prompts)
-        tokens = padded(prompts, lengths.max())
-        config, dtype = self.model.config, self.weights["embedding"].dtype
-        head_shape = config.kv_heads, config.head_dim
-        cache: llama.Cache
-        if page_table is None:
-            shape = (config.layers, len(prompts), lengths.max() + self.max_tokens, *head_shape)
-            cache = operations.ContiguousCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
+
+class Reply(NamedTuple):
+    name: str
+    job: Job
+    first_token_seconds: float  # After the arrival, so it includes any wait.
+
+
+class Refusal(NamedTuple):
+    name: str
+    reason: str
+
+
+def serve(engine: Engine, arrivals: Iterable[Arrival]) -> Iterator[Reply | Refusal]:
+    """The outcome of each request, as soon as it is known. The engine must have no other requests."""
+    future = collections.deque(sorted(arrivals, key=lambda arrival: arrival.seconds))
+    arrival_of: dict[Job, Arrival] = {}
+    first_token_seconds: dict[Job, float] = {}
+    start = time.perf_counter()
+    now = lambda: time.perf_counter() - start
+    while future or arrival_of:
+        if not arrival_of:
+            time.sleep(max(future[0].seconds - now(), 0))
+        while future and future[0].seconds <= now():
+            arrival = future.popleft()
+            try:
+                arrival_of[engine.scheduler.submit(arrival.request)] = arrival
+            except RefusedError as error:
+                yield Refusal(arrival.name, str(error))
+        gained, step_end = engine.step() if arrival_of else [], now()
+        for job in gained:
+            first_token_seconds.setdefault(job, step_end - arrival_of[job].seconds)
+            if job.is_finished:
+                yield Reply(arrival_of.pop(job).name, job, first_token_seconds.pop(job))
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    if options.implementation == "jax.nn":
+        parser.error("--implementation jax.nn has no paged cache, which continuous batching needs")
+    if not 0 <= options.interval <= _LONGEST_INTERVAL:
+        parser.error(f"--interval must be from 0 to {_LONGEST_INTERVAL} seconds; got {options.interval}")
+    try:
+        sampling = Sampling(options.temperature, options.top_k, options.top_p, options.seed)
+    except ValueError as error:
+        parser.error(str(error))
+    limits = Limits(options.step_tokens, options.rows, options.max_length, options.pages, options.page_size)
+    model, weights, tokenizer = command_line.load_model(parser, options, options.dtype)
+
+    encode = tokenizer.encode if options.raw else tokenizer.encode_chat
+    arrivals = []
+    for index, text in enumerate(options.prompts):
+        own_sampling = dataclasses.replace(sampling, seed=(sampling.seed + index) % 2**32)
+        try:
+            request = Request(encode(text), options.max_tokens, own_sampling)
+            arrivals.append(Arrival(text, index * options.interval, request))
+        except checkpoint.CheckpointError as error:
+            _print_refusal(Refusal(text, str(error)))
+
+    start = time.perf_counter()
+    engine = Engine(model, weights, limits, tokenizer.stop_tokens)
+    print(f"[warm-up: {time.perf_counter() - start:.1f} s]", file=sys.stderr)
+    replies = []
+    for outcome in serve(engine, arrivals):
+        if isinstance(outcome, Refusal):
+            _print_refusal(outcome)
         else:
-            k_scale = v_scale = None
-            if self.float8_cache:
-                dtype = jnp.float8_e4m3fn
-                k_scale, v_scale = float8_scales(self.model, self.weights, tokens)
-            cache = jax_cluster.KVCache.zeros(
-                pages,
-                self.page_size,
-                *head_shape,
-                dtype,
-                layers=config.layers,
-                k_scale=k_scale,
-                v_scale=v_scale,
-            )
-        return _prefill(self.model, self.weights, tokens, cache, lengths, page_table)
-
-    def decode(
-        self,
-        tokens: np.ndarray,
-        cache: llama.Cache,
-        lengths: np.ndarray,
-        page_table: np.ndarray | None,
-        query_lengths: np.ndarray | None = None,
-    ) -> tuple[Array, llama.Cache]:
-        return _decode(self.model, self.weights, tokens, cache, lengths, page_table, query_lengths)
-
-    def allocate(self, capacities: np.ndarray) -> tuple[int, np.ndarray]:
-        """How many pages hold that many tokens of each sequence, and their table, padded with -1."""
-        counts = -(-capacities // self.page_size)
-        used = np.arange(counts.max()) < counts[:, None]
-        page_table = np.full(used.shape, -1, np.int32)
-        page_table[used] = np.arange(counts.sum())
-        return int(counts.sum()), page_table
-
-    def is_finished(self, answer: Sequence[int]) -> bool:
-        return len(answer) >= self.max_tokens or not self.stop_tokens.isdisjoint(answer[-1:])
+            replies.append(outcome)
+            print(f"> {outcome.name}\n{tokenizer.decode(outcome.job.answer)}\n", flush=True)
+    if replies:
+        _print_totals(engine, replies)
+    if refused := len(options.prompts) - len(replies):
+        parser.exit(1, f"{parser.prog}: refused {refused} of {len(options.prompts)} requests\n")
 
 
-def greedy(server: Server, prompts: Prompts) -> Steps:
-    """Always takes the likeliest token."""
-    lengths = lengths_of(prompts)
-    is_paged = isinstance(server.model.operations, operations.Cluster)
-    pages, page_table = server.allocate(lengths + server.max_tokens) if is_paged else (0, None)
-    logits, cache = server.prefill(prompts, pages, page_table)
-    answers: list[list[int]] = [[] for _ in prompts]
-    while True:
-        tokens = np.asarray(logits.argmax(axis=-1)).reshape(-1, 1)
-        gained = [
-            [] if server.is_finished(a) else [int(t)] for a, t in zip(answers, tokens.flat, strict=True)
-        ]
-        answers = [answer + new for answer, new in zip(answers, gained, strict=True)]
-        yield gained
-        if all(map(server.is_finished, answers)):
-            return
-        lengths = lengths + 1
-        logits, cache = server.decode(tokens, cache, lengths, page_table)
+def _print_refusal(refusal: Refusal) -> None:
+    shown = refusal.name if len(refusal.name) <= 60 else f"{refusal.name[:28]}...{refusal.name[-28:]}"
+    print(f"[refused {shown!r}: {refusal.reason}]", file=sys.stderr)
 
 
-@functools.partial(jax.jit, static_argnames="model")
-def float8_scales(model: llama.Llama, weights: llama.Weights, tokens: Array) -> tuple[Array, Array]:
-    """Scales `[layers, K]` for keys and values, from their largest entries on a sample of text."""
-    rope = llama.rope_tables(model.config, tokens.shape[1])
-
-    def attend(q: Array, k: Array, v: Array, largest: Array, layer: Array | None) -> tuple[Array, Array]:
-        q, k = operations.rotate(q, rope), operations.rotate(k, rope)
-        per_head = jnp.abs(jnp.stack([k, v])).max(axis=(1, 2, 4))
-        return model.operations.attention(q, k, v), largest.at[:, layer].set(per_head.astype(jnp.float32))
-
-    largest = jnp.zeros((2, model.config.layers, model.config.kv_heads), jnp.float32)
-    _, largest = model.run_layers(weights, tokens, largest, attend)
-    scales = jnp.where(largest > 0, largest, 1) * _FLOAT8_HEADROOM / float(jnp.finfo(jnp.float8_e4m3fn).max)
-    return scales[0], scales[1]
+def _print_totals(engine: Engine, replies: Sequence[Reply]) -> None:
+    jobs, waits = [reply.job for reply in replies], [1000 * reply.first_token_seconds for reply in replies]
+    prompted, shared = sum(len(job.request.prompt) for job in jobs), sum(job.shared_tokens for job in jobs)
+    generated = sum(len(job.answer) for job in jobs)
+    print(
+        f"[prompt tokens: {prompted}, of them shared: {shared}, new tokens: {generated}, steps: {engine.steps}]\n"
+        f"[{generated / engine.busy_seconds:.1f} tokens a second; "
+        f"time to the first token: median {statistics.median(waits):.0f} ms, longest {max(waits):.0f} ms]",
+        file=sys.stderr,
+    )
 
 
-def lengths_of(sequences: Prompts) -> np.ndarray:
-    return np.array([len(sequence) for sequence in sequences], np.int32)
+def _parser() -> argparse.ArgumentParser:
+    parser = command_line.parser(__doc__)
+    command_line.add_generation_options(parser, _PROMPTS)
+    parser.add_argument("--interval", type=float, default=0.05, help="seconds from one arrival to the next")
+    add = parser.add_argument_group("sampling").add_argument
+    add("--temperature", type=float, default=Sampling.temperature, help="0 takes the likeliest token")
+    add("--top-k", type=int, default=Sampling.top_k, help="keep this many tokens; 0 keeps all")
+    add("--top-p", type=float, default=Sampling.top_p, help="keep the fewest tokens with this probability")
+    add("--seed", type=int, default=Sampling.seed, help="of the first request; each later one adds 1")
+    add = parser.add_argument_group("limits").add_argument
+    add("--step-tokens", type=positive, default=Limits.step_tokens, help="new tokens in a step")
+    add("--rows", type=positive, default=Limits.rows, help="requests that run at once")
+    add("--max-length", type=positive, default=Limits.max_length, help="tokens in a prompt and its answer")
+    add("--pages", type=positive, default=Limits.pages, help="in the pool")
+    return parser
 
 
-def padded(sequences: Prompts, width: int) -> np.ndarray:
-    return np.array([[*sequence, *[0] * (width - len(sequence))] for sequence in sequences], np.int32)
+if __name__ == "__main__":
+    main()
