@@ -127,6 +127,13 @@ def test_a_prefix_is_stored_once_even_within_a_step():
     assert simulation.finish() == [[9]]
 
 
+def test_a_page_is_not_shared_after_another_beginning():
+    simulation = Simulation(Limits(page_size=2))
+    for prompt in ([1, 1, 2, 2, 0], [3, 3, 4, 4, 0], [1, 1, 4, 4, 0]):
+        simulation.submit(prompt, 1)
+    assert simulation.finish() == [[5, 5, 3]]
+
+
 def test_a_full_pool_makes_requests_wait_their_turn():
     simulation = Simulation(Limits(pages=4, page_size=4))
     for prompt in ([1] * 9, [2] * 5, [3]):  # The last would fit beside the first.
