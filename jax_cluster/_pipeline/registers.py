@@ -24,6 +24,10 @@ def zeros(columns: int, dtype: DTypeLike = jnp.float32) -> jax.Array:
     return plgpu.layout_cast(jnp.zeros((ROWS, columns), dtype), MATRIX)
 
 
+def row_numbers() -> jax.Array:
+    return plgpu.broadcasted_iota(jnp.int32, (ROWS,), 0, layout=PER_ROW)
+
+
 def across(per_row: jax.Array, columns: int) -> jax.Array:
     return plgpu.layout_cast(lax.broadcast_in_dim(per_row, (ROWS, columns), [0]), MATRIX)
 

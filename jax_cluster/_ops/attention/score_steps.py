@@ -121,11 +121,11 @@ class ScoreForm(NamedTuple):
 
 
 def score_form(operands: Operands, options: Options) -> ScoreForm:
-    return _dry_run(options, operands.scale is not None, operands.bias is not None)
+    return form_of_steps(options, operands.scale is not None, operands.bias is not None)
 
 
 @functools.lru_cache
-def _dry_run(options: Options, has_traced_scale: bool, has_bias: bool) -> ScoreForm:
+def form_of_steps(options: Options, has_traced_scale: bool, has_bias: bool) -> ScoreForm:
     found = []
 
     def run(x: jax.Array) -> None:

@@ -1,27 +1,21 @@
-"""The forward kernel: flash attention with a producer and one consumer warpgroup for every 64 queries.
-
-It follows FlashAttention-3 (Shah et al., 2024). A step starts the scores of one key tile together with the
-output product of the tile before, and runs its softmax under the latter. That holds from one work item to the next too.
-
-`row_max` follows the maximum only when a weight would grow too large, so most steps rescale nothing.
-"""
+"""The forward kernel: flash attention with a producer and one consumer warpgroup for every 64 queries."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_cluster._ops.attention.kernel import split
+from jax_cluster._ops.attention.kernel.main_loop import Carry, MainLoop, Pipelines
 from jax_cluster._ops.attention.kernel.mask import Mask, Place, Tiling
 from jax_cluster._ops.attention.kernel.plan import Plan, forward_plan
 from jax_cluster._ops.attention.kernel.roles import launch, load_column_tiles, load_row_tiles, run_roles
 from jax_cluster._ops.attention.kernel.schedule import Schedule, Work, schedule
 from jax_cluster._ops.attention.kernel.scores import Scoring
-from jax_cluster._ops.attention.kernel.softmax import Shifted, Softmax
+from jax_cluster._ops.attention.kernel.softmax import Softmax
 from jax_cluster._ops.attention.kernel.tiles import round_up, token_stream
 from jax_cluster._ops.attention.operands import Operands, Options
 from jax_cluster._ops.attention.reference import sinks_of
@@ -31,31 +25,14 @@ from jax_cluster._pipeline.pipeline import Pipeline
 from jax_cluster._pipeline.registers import (
     PANEL,
     ROWS,
-    STRIP,
-    accumulate,
     across,
-    dot_rows,
-    split_columns,
     with_accumulators,
     write,
-    zeros,
 )
 from jax_cluster._pipeline.staging import Staging
 from jax_cluster._pipeline.streams import Stream, broadcast_index
-from jax_cluster.primitives import ptx
 from jax_cluster.primitives.scalar import Index
 from jax_cluster.primitives.smem import Ref
-from jax_cluster.primitives.turns import Turns
-
-_NO_SUM = 1  # The bits of a denormal number, which no sum of exponentials has.
-
-
-def _zero_that_needs(sums: jax.Array) -> jax.Array:
-    """ptxas would put the exponentials after the wait for the output product, and lose the overlap.
-
-    It moves nothing past the wait for the next keys, which is a branch. So that wait seems to need their sums.
-    """
-    return ptx.any_in_warp(lax.bitcast_convert_type(sums, jnp.int32) == _NO_SUM).astype(jnp.int32)
 
 
 class _Inputs(NamedTuple):
@@ -67,14 +44,6 @@ class _Inputs(NamedTuple):
     scoring: Scoring
     softmax: Softmax
     schedule: Schedule
-
-
-class _Carry(NamedTuple):
-    """What a step hands to the next."""
-
-    weights: jax.Array  # Their output product is still due.
-    row_max: jax.Array  # [64]
-    row_sums: jax.Array  # [64, 8]: each thread keeps its own part of a row's sum until the end.
 
 
 class _Finished(NamedTuple):
@@ -107,9 +76,7 @@ class _Block(NamedTuple):
     inputs: _Inputs
     schedule: _Shares
     results: _Finished | split.Parts
-    queries: Pipeline
-    keys: Pipeline
-    values: Pipeline
+    pipelines: Pipelines
     staging: Ref
     merge: Ref | None
 
@@ -176,7 +143,7 @@ def _kernel(plan: Plan, inputs: _Inputs, results: _Finished | split.Parts, *scra
     streams = [inputs.query], [inputs.key], [inputs.value]
     queries, keys, values = map(Pipeline, streams, pipelines)
     shares, heads = _Shares(plan, inputs.schedule), inputs.mask.tiling.heads
-    block = _Block(plan, inputs, shares, results, queries, keys, values, staging, merge)
+    block = _Block(plan, inputs, shares, results, Pipelines(queries, keys, values), staging, merge)
     run_roles(
         plan.consumers,
         producers=[
@@ -190,86 +157,11 @@ def _kernel(plan: Plan, inputs: _Inputs, results: _Finished | split.Parts, *scra
     )
 
 
-class _Consumer:
-    """One warpgroup: 64 queries of each work item. `step` counts key tiles over all of the block's work."""
-
+class _Consumer(MainLoop[Work]):
     def __init__(self, block: _Block, warpgroup: jax.Array, output_acc: Ref) -> None:
-        self.block, self.warpgroup, self.output_acc = block, warpgroup, output_acc
-        self.scoring, self.softmax = block.inputs.scoring, block.inputs.softmax
-        self.staging = Staging(block.staging, warpgroup)
-        self.ping_pong = Turns(warpgroup, block.plan.consumers)
-
-    def run(self) -> None:
-        block = self.block
-        for pipeline in (block.queries, block.keys, block.values):
-            pipeline.open()
-        block.keys.wait(0)
-        zero = jnp.int32(0)
-        lax.fori_loop(0, block.schedule.count, self.run_work, (zero, self.open_work(zero, zero, None)))
-        self.ping_pong.close()
-
-    def open_work(self, work_index: jax.Array, step: jax.Array, pending: jax.Array | None) -> _Carry:
-        """A work item's first step, which also completes the previous one's output."""
-        block, work = self.block, self.block.schedule[work_index]
-        block.queries.wait(work_index)
-        place = self.place(work, 0)
-        scores = block.inputs.mask.apply(
-            self.start_step(work_index, work, place, step, pending), place, work.spans
-        )
-        shifted = self.softmax.raise_max(scores, self.softmax.lowest_max())
-        weights, sums = self.end_step(step, shifted, pending)
-        return _Carry(weights, shifted.row_max, sums)
-
-    def further_step(
-        self, work_index: jax.Array, work: Work, first_step: jax.Array, i: jax.Array, carry: _Carry
-    ) -> _Carry:
-        step, softmax = first_step + i, self.softmax
-        place = self.place(work, i)
-        scores = self.start_step(work_index, work, place, step, carry.weights)
-        # Before the mask's branch, so that it runs under a soft cap's tanh.
-        rises = softmax.outgrows(scores, carry.row_max)
-        scores = self.block.inputs.mask.apply(scores, place, work.spans)
-        kept = softmax.keep_max(scores, carry.row_max)
-        shifted = lax.cond(rises, lambda: softmax.raise_max(scores, carry.row_max), lambda: kept)
-        weights, sums = self.end_step(step, shifted, carry.weights)
-
-        def rescale(so_far: list[jax.Array]) -> list[jax.Array]:
-            shrink = softmax.ratio(carry.row_max, shifted.row_max)
-            return [x * across(shrink, x.shape[1]) for x in so_far]
-
-        self.output_acc[...], earlier = lax.cond(
-            rises, rescale, lambda x: x, [self.output_so_far(), carry.row_sums]
-        )
-        return _Carry(weights, shifted.row_max, earlier + sums)
-
-    def run_work(self, work_index: jax.Array, state: tuple[jax.Array, _Carry]) -> tuple[jax.Array, _Carry]:
-        (first_step, carry), work = state, self.block.schedule[work_index]
-        carry = lax.fori_loop(
-            1, work.steps, functools.partial(self.further_step, work_index, work, first_step), carry
-        )
-        step = first_step + work.steps
-
-        def drain() -> _Carry:
-            self.start_output_product(step - 1, carry.weights)
-            plgpu.wgmma_wait(0)
-            self.block.values.release(step - 1)
-            return carry
-
-        if self.block.plan.key_splits > 1:
-            following = drain()
-        else:
-            has_next = work_index + 1 < self.block.schedule.count
-            following = lax.cond(has_next, lambda: self.open_work(work_index + 1, step, carry.weights), drain)
-        self.finish(work_index, carry)
-        self.output_acc[...] = zeros(self.output_acc.shape[1])
-        return step, following
-
-    def output_so_far(self) -> jax.Array:
-        return plgpu.wgmma_accumulator_load(self.output_acc, wait_n=None)
-
-    def start_output_product(self, step: jax.Array, weights: jax.Array) -> None:
-        self.block.values.wait(step)
-        accumulate(self.output_acc, weights, self.block.values.tiles, self.block.values.slot(step))
+        self.block, self.staging = block, Staging(block.staging, warpgroup)
+        self.has_one_item = block.plan.key_splits > 1
+        super().__init__(block.pipelines, block.schedule, block.inputs.softmax, warpgroup, output_acc)
 
     def place(self, work: Work, i: Index) -> Place:
         return Place(
@@ -279,43 +171,22 @@ class _Consumer:
             work.spans.start + i,
         )
 
-    def start_step(
-        self, work_index: jax.Array, work: Work, place: Place, step: jax.Array, pending: jax.Array | None
-    ) -> jax.Array:
-        """One key tile's scores, unmasked. The output product of the `pending` weights is left in flight."""
-        block = self.block
+    def score_steps(self, work: Work, place: Place) -> Callable[[jax.Array], jax.Array]:
+        scoring = self.block.inputs.scoring
+        bias = scoring.load_bias(place)
+        return lambda products: scoring.scores(products, bias, place).array
 
-        def multiply(products: Ref) -> jax.Array:
-            queries = block.queries.tiles.panels(block.queries.slot(work_index), self.warpgroup)
-            dot_rows(products, queries, block.keys.tiles.panels(block.keys.slot(step)))
-            if pending is not None:
-                self.start_output_product(step - 1, pending)
-            self.ping_pong.give()
-            return plgpu.wgmma_accumulator_load(products, wait_n=int(pending is not None))
+    def masked(self, scores: jax.Array, work: Work, place: Place) -> jax.Array:
+        return self.block.inputs.mask.apply(scores, place, work.spans)
 
-        bias = self.scoring.load_bias(place)
-        self.ping_pong.take()
-        products = with_accumulators(multiply, block.plan.key_tile)
-        block.keys.release(step)
-        pl.when(place.column_tile + 1 == work.spans.stop)(lambda: block.queries.release(work_index))
-        return self.scoring.scores(products, bias, place).array
-
-    def end_step(
-        self, step: jax.Array, shifted: Shifted, pending: jax.Array | None
+    def masked_and_outgrowing(
+        self, scores: jax.Array, row_max: jax.Array, work: Work, place: Place
     ) -> tuple[jax.Array, jax.Array]:
-        """The tile's weights and their sums. Nothing is in flight afterwards."""
-        weights = self.softmax.weights(shifted.scores, across(shifted.shift, self.block.plan.key_tile))
-        strips, early = split_columns(weights, STRIP), self.block.plan.keys_under_product // STRIP
-        sums = functools.reduce(jnp.add, strips[:early])
-        self.block.keys.wait(step + 1 + _zero_that_needs(sums))
-        if pending is not None:
-            plgpu.wgmma_wait(0)
-            self.block.values.release(step - 1)
-        # Without the barrier, LLVM would round in the next step, and carry twice the registers there.
-        rounded = lax.optimization_barrier(weights.astype(self.block.inputs.value.array.dtype))
-        return rounded, sum(strips[early:], sums)
+        # Before the mask's branch, so that it runs under a soft cap's tanh.
+        rises = self.softmax.outgrows(scores, row_max)
+        return self.masked(scores, work, place), rises
 
-    def finish(self, work_index: jax.Array, carry: _Carry) -> None:
+    def finish(self, work_index: jax.Array, carry: Carry) -> None:
         block, plan, work = self.block, self.block.plan, self.block.schedule.with_all_keys(work_index)
         row = work.row + self.warpgroup * ROWS
         partial, writes = (self.output_so_far(), carry.row_max, carry.row_sums.sum(axis=1)), row >= 0

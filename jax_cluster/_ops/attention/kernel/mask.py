@@ -16,9 +16,19 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jax_cluster._ops.attention.kernel.tile_rules import TileRules, hidden_unless, pack_bits
 from jax_cluster._ops.attention.kernel.tiles import pad_to, round_up
 from jax_cluster._ops.attention.operands import Operands, Options
-from jax_cluster._pipeline.registers import MATRIX, PER_COLUMN, PER_ROW, ROWS, STRIP, across, down
+from jax_cluster._pipeline.registers import (
+    MATRIX,
+    PER_COLUMN,
+    PER_ROW,
+    ROWS,
+    STRIP,
+    across,
+    down,
+    row_numbers,
+)
 from jax_cluster._pipeline.streams import broadcast_index
 from jax_cluster._runtime.transforms.signature import per_example
 from jax_cluster.primitives.scalar import Index
@@ -97,8 +107,7 @@ class Mask:
     traced: _Limits
     row_segments: Ref  # This and what follows may be None.
     column_segments: Ref
-    # [b, n, column tile, row, 8]: bit k of word c is the tile's column 8k + c, as wgmma deals them.
-    bits: Ref
+    bits: Ref  # From `pack_bits`.
 
     @classmethod
     def of(cls, operands: Operands, options: Options, tiling: Tiling) -> "Mask":
@@ -121,7 +130,7 @@ class Mask:
         if row_ids is not None and column_ids is not None:
             row_ids = _repeat_last(row_ids, tiling.first_rows[-1] + tiling.row_tile)
             column_ids = _repeat_last(column_ids, tiling.column_tiles * tiling.column_tile)
-        bits = None if operands.mask is None else _pack(tiling.padded(operands.mask), tiling.column_tile)
+        bits = None if operands.mask is None else pack_bits(tiling.padded(operands.mask), tiling.column_tile)
         return cls(tiling, static, traced, row_ids, column_ids, bits)
 
     @property
@@ -225,20 +234,8 @@ class Mask:
         if self.hides_nothing:
             return logits
         t = self.tiling
-        # A column is its strip's start, a constant for each register, plus a place in the strip, which goes
-        # into the bounds. Whole column numbers would be hoisted out of the loop, one register each, and spill.
-        column = plgpu.broadcasted_iota(jnp.int32, (t.column_tile,), 0, layout=PER_COLUMN)
-        in_strip = down(plgpu.broadcasted_iota(jnp.int32, (STRIP,), 0, layout=PER_COLUMN))
-
-        def every_strip(x: jax.Array) -> jax.Array:
-            return jnp.concatenate([x] * (t.column_tile // STRIP), axis=1)
-
-        rules = []
-        first, last = self._visible_columns(place)
-        if first is not None:
-            rules.append(down(column & -STRIP) >= every_strip(across(first, STRIP) - in_strip))
-        if last is not None:
-            rules.append(down(column & -STRIP) <= every_strip(across(last, STRIP) - in_strip))
+        tile = TileRules(t.column_tile)
+        rules = tile.between(*self._visible_columns(place))
         if self.row_segments is not None:
             rows, columns = pl.ds(place.row, ROWS), pl.ds(place.column_tile * t.column_tile, t.column_tile)
             row_ids = self.row_segments.at[
@@ -250,11 +247,8 @@ class Mask:
             row_ids = across(plgpu.load(row_ids, layout=PER_ROW, optimized=False), t.column_tile)
             rules.append(row_ids == down(plgpu.load(column_ids, layout=PER_COLUMN, optimized=False)))
         if self.bits is not None:
-            rules.append(every_strip(self._load_bits(place)) & down(1 << (column >> 3)) != 0)
-        visible = rules[0]
-        for rule in rules[1:]:
-            visible &= rule
-        return jnp.where(visible, logits, -jnp.inf)
+            rules.append(tile.of_bits(self._load_bits(place)))
+        return hidden_unless(rules, logits)
 
     def _visible_columns(self, place: Place) -> tuple[Limit, Limit]:
         """Each row's first and last visible column, counted from the tile's first. None is no limit."""
@@ -264,7 +258,7 @@ class Mask:
             else traced[broadcast_index(traced, place.batch_index, self.tiling.batch)]
             for traced, static in zip(self.traced, self.static, strict=True)
         )
-        row = plgpu.broadcasted_iota(jnp.int32, (ROWS,), 0, layout=PER_ROW) + place.row
+        row = row_numbers() + place.row
         origin = place.column_tile * self.tiling.column_tile
         first = None if low is None else row + (low - origin)
         if high is None and rows is None and columns is None:
@@ -287,16 +281,6 @@ class Mask:
 
 def _repeat_last(ids: jax.Array, size: int) -> jax.Array:
     return jnp.pad(ids, [(0, 0), (0, size - ids.shape[1])], mode="edge")
-
-
-def _pack(mask: jax.Array, column_tile: int) -> jax.Array:
-    """An axis of size 1 becomes one warpgroup's rows, or one tile's columns, which then serve all."""
-    b, n, rows, columns = mask.shape
-    mask = jnp.broadcast_to(mask, (b, n, rows, max(columns, column_tile)))
-    strips = column_tile // STRIP
-    bits = mask.reshape(b, n, rows, -1, strips, STRIP).astype(jnp.int32) << jnp.arange(strips)[:, None]
-    words = bits.sum(axis=4).astype(jnp.int16 if strips <= 16 else jnp.int32).swapaxes(2, 3)
-    return jnp.broadcast_to(words, (*words.shape[:3], max(rows, ROWS), STRIP))
 
 
 def _narrow(spans: Spans, some: jax.Array, every: jax.Array) -> Spans:

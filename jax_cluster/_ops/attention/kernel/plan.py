@@ -51,11 +51,6 @@ class Plan:
         return 2 * (queries + keys_and_values) + self.consumers * Staging.BYTES + _BARRIER_BYTES
 
     @property
-    def keys_under_product(self) -> int:
-        """How many keys' exponentials run before the wait for the output product. Later ones mix with the casts."""
-        return self.key_tile // 2 if self.consumers == 2 and self.value_width <= 128 else self.key_tile
-
-    @property
     def name(self) -> str:
         cluster = "multicast" if self.pairs.axis else f"splits{self.key_splits}"
         sharing = f"parts{self.key_splits}" if self.merges_globally else cluster

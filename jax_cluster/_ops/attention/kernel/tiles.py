@@ -3,10 +3,9 @@
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_cluster._pipeline.formats import Panels
-from jax_cluster._pipeline.registers import PANEL, PER_ROW, ROWS, STRIP, across, split_columns
+from jax_cluster._pipeline.registers import PANEL, STRIP, across, row_numbers, split_columns
 from jax_cluster._pipeline.streams import ClearedStream, Stream, broadcast_index
 from jax_cluster.primitives.scalar import Index
 from jax_cluster.primitives.smem import Ref
@@ -33,7 +32,7 @@ def zero_past_length(
     """64 rows of a sequence, with zeros for those from its length on."""
     if lengths is None:
         return rows
-    row = plgpu.broadcasted_iota(jnp.int32, (ROWS,), 0, layout=PER_ROW) + first_row
+    row = row_numbers() + first_row
     left = lengths[broadcast_index(lengths, batch_index, batch)] - row
     return jnp.where(across(left, rows.shape[1]) > 0, rows, 0.0)
 
