@@ -13,7 +13,7 @@ from jax_cluster._runtime.in_place import unsliced
 
 Attribute = bool | np.generic
 
-_HEAD_DIMS = (64, 96, 128, 256)
+HEAD_DIMS = (64, 96, 128, 256)
 # As in ffi/decode/tiling.h and handler.cc, which would refuse the call only when it runs.
 MOST_COUNT = 1 << 30
 _MOST_APPENDED_HEADS = 1 << 16
@@ -27,8 +27,8 @@ def cache_obstacle(query: jax.Array, pool: jax.Array, table: jax.Array | None, l
         return "the cache is float32, not bfloat16, float16, float8_e4m3fn or int8"
     if query.dtype == jnp.float16 and pool.dtype == jnp.bfloat16:
         return "a float16 query would lose precision against a bfloat16 cache; give both one dtype"
-    if query.shape[-1] not in _HEAD_DIMS:
-        return f"the head dimension is {query.shape[-1]}, not one of {_HEAD_DIMS}"
+    if query.shape[-1] not in HEAD_DIMS:
+        return f"the head dimension is {query.shape[-1]}, not one of {HEAD_DIMS}"
     if capacity > page_size and page_size % 8:
         return f"the page size is {page_size}, not a multiple of 8"
     if capacity > MOST_COUNT:

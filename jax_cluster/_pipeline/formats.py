@@ -43,6 +43,12 @@ class Slots(NamedTuple):
     def panel(self, slot: Index, panel: Index, block: Index = 0) -> Ref:
         return self.for_compute.at[slot, block, panel]
 
+    def piece(self, slot: Index, block: Index, panel: Index) -> Ref:
+        """A panel of one block of 64 rows, which a warpgroup can hold. The format has such blocks, or just one."""
+        if self.for_compute.shape[-2] == 64:
+            return self.panel(slot, panel, block)
+        return self.for_compute.at[slot, 0, panel, pl.ds(64 * block, 64)]
+
     def panels(self, slot: Index, block: Index = 0) -> list[Ref]:
         return [self.panel(slot, panel, block) for panel in range(self.for_compute.shape[2])]
 

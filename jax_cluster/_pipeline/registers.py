@@ -1,6 +1,7 @@
 """A consumer's arrays in registers, and the products that make them."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from jax_cluster.primitives.smem import Ref
 ROWS = 64  # Of one warpgroup's products.
 PANEL = 64  # 16-bit columns in a swizzled row.
 STRIP = 8  # An accumulator's layout repeats after this many columns.
+Layout = Any  # Pallas has no public type that covers both its named layouts and their reductions.
 MATRIX = plgpu.Layout.WGMMA
 PER_ROW, PER_COLUMN = MATRIX.reduce(1), MATRIX.reduce(0)
 
@@ -38,6 +40,11 @@ def down(per_column: jax.Array) -> jax.Array:
 
 def split_columns(x: jax.Array, width: int) -> list[jax.Array]:
     return [x[:, start : start + width] for start in range(0, x.shape[1], width)]
+
+
+def read(ref: Ref, layout: Layout) -> jax.Array:
+    """`ref[...]`, in a layout that Mosaic has no tuned load for."""
+    return plgpu.load(ref, layout=layout, optimized=False)
 
 
 def write(ref: Ref, value: jax.Array) -> None:

@@ -54,6 +54,11 @@ class Stream:
     # If so, TMA could overtake the consumers' ordinary loads from a slot, and each load begins with a fence.
     is_read_by_threads: bool = dataclasses.field(default=False, metadata=_STATIC)
 
+    @property
+    def arrivals(self) -> int:
+        """On a barrier, for each tile."""
+        return len(self.format.boxes)
+
     def source(self, corner: Corner, number: int) -> Ref:
         """What goes into the format's box of this number."""
         return self._window(self.array, corner, number)
@@ -124,7 +129,7 @@ class ClearedStream(Stream):
 
 
 def arrivals(streams: Sequence[Stream]) -> int:
-    return sum(len(stream.format.boxes) for stream in streams)
+    return sum(stream.arrivals for stream in streams)
 
 
 def barrier_for(streams: Sequence[Stream], count: int | tuple[()] = ()) -> plgpu.Barrier:

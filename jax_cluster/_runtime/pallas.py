@@ -17,7 +17,7 @@ _NAMES = {
         inline_mgpu kernel layout_cast load set_max_registers wait_smem_to_gmem warp_map wgmma
         wgmma_accumulator_load wgmma_wait
     """,
-    "jaxlib.mlir.dialects.arith": "CmpIPredicate addi andi cmpi index_castui minui muli ori select shrui xori",
+    "jaxlib.mlir.dialects.arith": "CmpIPredicate addi andi cmpi extsi index_castui minui muli ori select shrui xori",
     "jaxlib.mlir.dialects.llvm": "inline_asm ptrtoint",
     "jaxlib.mlir.dialects.memref": "load",
     "jaxlib.mlir.dialects.vector": "extract",

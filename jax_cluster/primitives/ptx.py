@@ -58,6 +58,61 @@ def add_to_global(destination: Ref, value: jax.Array) -> None:
     add_pairs(destination, value)
 
 
+def store_rows(destination: Ref, rows: jax.Array, column: Index, value: jax.Array) -> None:
+    """`destination[rows, column:] = value` in global memory, from a `[64, n]` array in the WGMMA layout.
+
+    `rows` is `[64, 8]`, with equal columns. Negative rows are dropped, and so is what overhangs the last column. Both
+    `column` and the destination's width are multiples of 8.
+    """
+    width, size = destination.shape[1], value.dtype.itemsize
+    matrix = plgpu.Layout.WGMMA
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), matrix, plgpu.Layout.WG_SPLAT, matrix))
+    def store_pairs(_: object, ref: ir.Value, *arrays: mgpu.FragmentedArray) -> None:
+        i32, (rows, column, value) = ir.IntegerType.get_signless(32), arrays
+        first = column.registers.item()
+        in_strip = arith.muli(arith.andi(mosaic.thread_idx(), mgpu.c(3, i32)), mgpu.c(2, i32))
+        offset = arith.muli(arith.addi(first, in_strip), mgpu.c(size, i32))
+        origin = mosaic.getelementptr(mosaic.memref_ptr(ref), [offset], ir.IntegerType.get_signless(8))
+        own_rows = [_own_row(origin, pair, width * size) for pair in rows.registers.flat]
+        for number, pair in enumerate(value.registers.flat):
+            strip, lower = divmod(number, 2)  # A thread holds two rows, 8 apart.
+            address, is_wanted = own_rows[lower]
+            is_inside = arith.cmpi(arith.CmpIPredicate.slt, first, mgpu.c(width - 8 * strip, i32))
+            mosaic.inline_ptx(
+                f"st.global.b{16 * size} [$0 + {8 * strip * size}], $1;",
+                address,
+                mosaic.bitcast(pair, ir.IntegerType.get_signless(16 * size)),
+                predicate=arith.andi(is_wanted, is_inside),
+            )
+
+    store_pairs(destination, rows, jnp.int32(column), value)
+
+
+def store_entries(destination: Ref, rows: jax.Array, value: jax.Array) -> None:
+    """Like `store_rows`, into a float32 vector. `value` is `[64, 8]` with equal columns too."""
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.Layout.WGMMA, plgpu.Layout.WGMMA))
+    def store_singles(
+        _: object, ref: ir.Value, rows: mgpu.FragmentedArray, value: mgpu.FragmentedArray
+    ) -> None:
+        for row, pair in zip(rows.registers.flat, value.registers.flat, strict=True):
+            address, is_wanted = _own_row(mosaic.memref_ptr(ref), row, 4)
+            mosaic.inline_ptx(
+                "st.global.f32 [$0], $1;", address, vector.extract(pair, [], [0]), predicate=is_wanted
+            )
+
+    store_singles(destination, rows, value)
+
+
+def _own_row(origin: ir.Value, pair: ir.Value, row_bytes: int) -> tuple[ir.Value, ir.Value]:
+    """The 64-bit address of the row that a register names twice, and whether that row is not negative."""
+    row, i64 = vector.extract(pair, [], [0]), ir.IntegerType.get_signless(64)
+    offset = arith.muli(arith.extsi(i64, row), mgpu.c(row_bytes, i64))
+    is_wanted = arith.cmpi(arith.CmpIPredicate.sge, row, mgpu.c(0, row.type))
+    return arith.addi(llvm.ptrtoint(i64, origin), offset), is_wanted
+
+
 def store_operand(destination: Ref, value: jax.Array) -> None:
     """`destination[...] = value`, from a 16-bit `[64, n]` array in the WGMMA layout to a `tiled_smem`.
 

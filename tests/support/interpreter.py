@@ -11,6 +11,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_cluster.primitives import ptx
@@ -27,6 +28,29 @@ def _gather(destination, rows, sources, first, column):
     plgpu.commit_smem()
 
 
+def _store_rows(destination, rows, column, value):
+    """A row at a time, so that the race detector sees just those that are stored."""
+
+    @pl.loop(0, len(rows))
+    def _(i):
+        @pl.when(rows[i, 0] >= 0)
+        def _():
+            if destination.ndim == 1:
+                destination[rows[i, 0]] = value[i, 0]
+                return
+            for first in range(0, destination.shape[1], 64):  # A slice of a ref must not overhang it.
+                width = min(value.shape[1], destination.shape[1] - first)
+                where = destination.at[rows[i, 0], pl.ds(first, width)]
+                pl.when(column == first)(lambda: where.set(value[i, :width]))
+
+
+_INLINE_PTX = {
+    "start_gather": _gather,
+    "store_rows": _store_rows,
+    "store_entries": lambda destination, rows, value: _store_rows(destination, rows, 0, value),
+}
+
+
 def interpreted(fn):
     """`jax.jit(fn)` with its kernels interpreted. A race fails the test."""
 
@@ -37,8 +61,8 @@ def interpreted(fn):
         gpu_callbacks.reset_gpu_interpret_mode_state()
         interpreter_patches.kernel_races.clear()
         cpu = jax.devices("cpu")[0]
-        gathering = mock.patch.object(ptx, "start_gather", _gather)
-        with plgpu.force_gpu_interpret_mode(params), jax.default_device(cpu), gathering:
+        inline_ptx = mock.patch.multiple(ptx, **_INLINE_PTX)
+        with plgpu.force_gpu_interpret_mode(params), jax.default_device(cpu), inline_ptx:
             result = jax.block_until_ready(jax.jit(lambda *args: fn(*args))(*jax.device_put(args, cpu)))
             jax.effects_barrier()
         assert interpreter_patches.kernel_races, "no kernel ran"

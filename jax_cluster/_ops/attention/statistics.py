@@ -26,10 +26,14 @@ class Statistics(NamedTuple):
     def merge(self, other: "Statistics", unit: float) -> tuple["Statistics", jax.Array, jax.Array]:
         """The statistics of two disjoint sets of keys together, and each set's share of the weight."""
         row_max = jnp.maximum(self.row_max, other.row_max)
-        mine, theirs = (x.row_sum * jnp.exp((x.row_max - row_max) * unit) for x in (self, other))
+        mine, theirs = (x.row_sum * x.shrink_to(row_max, unit) for x in (self, other))
         merged = Statistics(row_max, mine + theirs)
         divisor = jnp.where(merged.has_keys, merged.row_sum, 1)
         return merged, mine / divisor, theirs / divisor
+
+    def shrink_to(self, row_max: jax.Array, unit: float) -> jax.Array:
+        """The factor that makes weights relative to a larger maximum."""
+        return jnp.exp((self.row_max - row_max) * unit)
 
     def denominator(self, unit: float, sinks: jax.Array | None) -> jax.Array:
         """`row_sum` with the sink's weight. Infinite where that overflows, and where there is no key."""
@@ -45,14 +49,15 @@ class Statistics(NamedTuple):
         without_keys = jnp.where(sinks == -jnp.inf, -jnp.inf, jnp.inf)
         return jnp.where(self.has_keys, (sinks - self.row_max * unit) - self._log_sum, without_keys)
 
-    def residual(self, unit: float, sinks: jax.Array | None) -> jax.Array:
+    def residual(self, unit: float, sinks: jax.Array | None, *, in_kernel: bool = False) -> jax.Array:
         """The log-sum-exp of the logits and the sink."""
         of_keys = jnp.where(self.has_keys, self.row_max * unit + self._log_sum, -jnp.inf)
         if sinks is None:
             return of_keys.astype(jnp.float32)
         odds = self.sink_log_odds(unit, sinks)
         larger, smaller_odds = jnp.where(odds > 0, sinks, of_keys), jnp.where(odds > 0, -odds, odds)
-        return (larger + jnp.log1p(jnp.exp(smaller_odds))).astype(jnp.float32)
+        log1p = (lambda x: jnp.log(1 + x)) if in_kernel else jnp.log1p  # Mosaic has none.
+        return (larger + log1p(jnp.exp(smaller_odds))).astype(jnp.float32)
 
     @property
     def _log_sum(self) -> jax.Array:

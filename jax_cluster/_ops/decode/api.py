@@ -10,10 +10,9 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_cluster._cache import arguments as cache_arguments
 from jax_cluster._cache.kv_cache import KVCache, geometry_of, scales_of
 from jax_cluster._ops.decode import arguments, launch
-from jax_cluster._ops.decode.kernel import call
-from jax_cluster._ops.decode.operands import Operands, Options, Results, is_empty
+from jax_cluster._ops.decode.operands import Operands, Options, Results
 from jax_cluster._runtime.arguments import integers, per_sequence, real_scalar, static_count
-from jax_cluster._runtime.dispatch import CUDA, XLA, Implementation, choose
+from jax_cluster._runtime.dispatch import Implementation
 
 # The output, or with `return_residual` the pair (output, residual). A union would make every caller narrow it.
 Attention = Any
@@ -85,9 +84,7 @@ def decode_attention(
         out_scale=out_scale,
         num_splits=num_splits,
     )
-    return _attention_of(
-        _decode("decode_attention", options, implementation, operands), query, return_residual
-    )
+    return _attention_of(launch.decode(options, implementation, operands), query, return_residual)
 
 
 def decode_step(
@@ -162,9 +159,7 @@ def decode_step(
     }
     with_axes = lambda x: _with_batch_and_token_axes(x, query, is_packed=query_starts is not None)
     operands = operands._replace(cos=cos, sin=sin, **jax.tree.map(with_axes, per_token))
-    results = _decode(
-        "decode_step", dataclasses.replace(options, rope_style=rope_style), implementation, operands
-    )
+    results = launch.decode(dataclasses.replace(options, rope_style=rope_style), implementation, operands)
     assert results.k is not None
     cache = dataclasses.replace(cache, k=results.k, v=results.v)
     return _attention_of(results, query, return_residual), cache
@@ -247,9 +242,3 @@ def _as_one_example(x: Operands, query_starts: jax.Array) -> Operands:
     table = jnp.arange(sequences, dtype=jnp.int32)[:, None] if x.page_table is None else x.page_table
     lengths = jnp.broadcast_to(x.lengths, (sequences,))
     return x._replace(query_starts=query_starts[None], lengths=lengths[None], page_table=table[None])
-
-
-def _decode(operation: str, options: Options, implementation: Implementation, x: Operands) -> Results:
-    kernel = CUDA.unless(lambda: None if is_empty(x, options) else call.obstacle(x, options))
-    on_kernel = choose(operation, implementation, [kernel, XLA]) == "kernel"
-    return launch.run(operation, options, implementation, on_kernel, x)

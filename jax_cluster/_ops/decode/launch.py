@@ -1,5 +1,6 @@
-"""Decoding as a `Launch`, on the kernel or on XLA. It has no gradient."""
+"""Decoding as a `Launch`, on one of its two kernels or on XLA. It has no gradient."""
 
+import dataclasses
 import functools
 from typing import NoReturn
 
@@ -7,32 +8,58 @@ import jax
 
 from jax_cluster._cache.operands import layered
 from jax_cluster._ops.decode import reference
-from jax_cluster._ops.decode.kernel import call
-from jax_cluster._ops.decode.operands import Operands, Options, Results, axes, is_empty
+from jax_cluster._ops.decode.kernel import call as xqa
+from jax_cluster._ops.decode.operands import Operands, Options, Results, axes, is_empty, operation_of
 from jax_cluster._runtime import guard
-from jax_cluster._runtime.dispatch import Implementation
+from jax_cluster._runtime.arguments import symbolic_obstacle
+from jax_cluster._runtime.dispatch import CUDA, PALLAS, XLA, Implementation, choose
 from jax_cluster._runtime.launch import Launch
 
-_LAUNCH = Launch(
-    kernel=call.decode,
+
+# The Pallas kernel is imported on first use, so that `import jax_cluster` outlives a change in Pallas.
+def decode_paged(x: Operands, options: Options) -> Results:
+    from jax_cluster._ops.decode.kernel.paged import call
+
+    return call.decode(x, options)
+
+
+def _paged_obstacle(x: Operands, options: Options) -> str | None:
+    from jax_cluster._ops.decode.kernel.paged import plan
+
+    return plan.obstacle(x, options)
+
+
+_XQA = Launch(
+    kernel=xqa.decode,
     definition=reference.decode,
     operand_axes=axes,
     result_axes=axes,
     per_example=("query", "key", "value", "k", "v"),
 )
+_PAGED = dataclasses.replace(_XQA, kernel=decode_paged)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3), inline=True)
-def run(
-    operation: str, options: Options, implementation: Implementation, on_kernel: bool, x: Operands
-) -> Results:
+def decode(options: Options, implementation: Implementation, x: Operands) -> Results:
+    is_planned = not symbolic_obstacle(x) and not is_empty(x, options)
+    launch, backend, obstacle = _XQA, CUDA, xqa.obstacle
+    if is_planned and not xqa.covers(x):
+        launch, backend, obstacle = _PAGED, PALLAS, _paged_obstacle
+    kernel = backend.unless(
+        lambda: None if is_empty(x, options) else symbolic_obstacle(x) or obstacle(x, options)
+    )
+    on_kernel = choose(operation_of(x), implementation, [kernel, XLA]) == "kernel"
+    return _run(options, implementation, launch if on_kernel else None, x)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+def _run(options: Options, implementation: Implementation, kernel: Launch | None, x: Operands) -> Results:
     @jax.custom_jvp
     def decode(x: Operands) -> Results:
         if is_empty(x, options):
             return reference.without_keys(x, options)
-        if on_kernel:
-            return _LAUNCH(guard.guarded(x, operation, implementation), options)
-        return _LAUNCH.on_xla(x, options)
+        if kernel:
+            return kernel(guard.guarded(x, operation_of(x), implementation), options)
+        return _XQA.on_xla(x, options)
 
     decode.defjvp(_refuse_gradient)
     results = decode(layered(x))

@@ -59,6 +59,10 @@ class Options:
     value_dim: int | None = None  # Of a latent cache.
 
 
+def operation_of(x: Operands) -> str:
+    return "decode_attention" if x.key is None else "decode_step"
+
+
 def output_shape(x: Operands, options: Options) -> tuple[int, ...]:
     return *x.query.shape[:3], options.value_dim or x.query.shape[3]
 

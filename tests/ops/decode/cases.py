@@ -33,6 +33,8 @@ class Case:
     layers: int | None = None
     scaled: bool = False
     query_lengths: tuple | None = None
+    packed: tuple | None = None  # The rows of no sequence before and after those of `query_lengths`.
+    value_dim: int | None = None  # Of a latent cache.
     mask: str | None = None  # "tree", "shared tree" or "random".
     window: int | None = None
     soft_cap: float | None = None
@@ -92,6 +94,8 @@ def inputs(case):
         scale_shape = (case.layers, case.kv_heads) if case.layers else (case.kv_heads,)
         scales = [(rng.uniform(0.5, 1.5, scale_shape) / deviation).astype(np.float32) for _ in "kv"]
     cache = KVCache(*(normal(rng, shape, dtype, deviation) for _ in "kv"), *scales, layout=case.layout)
+    if case.value_dim:
+        cache = dataclasses.replace(cache, v=None, v_scale=None, value_dim=case.value_dim)
 
     masks = {
         None: lambda: None,
@@ -128,7 +132,8 @@ def _poison(query, cache, lengths, table, options):
         seen = sequence.visible.any(0)
         view[sequence.pages[seen], sequence.slots[seen] % view.shape[1]] = False
         query[b, len(sequence.new_slots) :] = np.nan
-    cache.k[unused] = cache.v[unused] = 127 if cache.k.dtype == INT8 else np.nan
+    for pool in jax.tree.leaves((cache.k, cache.v)):
+        pool[unused] = 127 if pool.dtype == INT8 else np.nan
 
 
 def static_options(case, implementation):
@@ -159,10 +164,39 @@ def assert_attention(case, results, arguments, options):
         assert_output(results[0], exact, plain, factor=3 if case.soft_cap else 2)
 
 
-def check_attention(case, implementation):
-    *arguments, options = inputs(case)
-    attend = jax.jit(functools.partial(decode_attention, **static_options(case, implementation)))
-    assert_attention(case, attend(*arguments, **options), arguments, options)
+def call(case, function, per_token, *arguments, run=jax.jit, **options):
+    """`function(*per_token, *arguments, **options)`. For a packed case it packs the tokens, and unpacks the results."""
+    invoke = run(lambda arguments, options: function(*arguments, **options))
+    if case.packed is None:
+        return jax.device_get(invoke((*per_token, *arguments), options))
+    counts, (before, after) = options.pop("query_lengths"), case.packed
+    is_real = np.arange(case.tokens) < counts[:, None]
+    gap = lambda x, rows: np.full((rows, *x.shape[2:]), -1 if x.dtype == np.int32 else np.nan, x.dtype)
+    pack = lambda x: np.concatenate([gap(x, before), x[is_real], gap(x, after)])
+    options["query_starts"] = before + np.cumsum([0, *counts], dtype=np.int32)
+    if "positions" in options:
+        options["positions"] = pack(options["positions"])
+    results = jax.device_get(invoke((*jax.tree.map(pack, per_token), *arguments), options))
+
+    def unpack(x, of_no_sequence):
+        owned = np.s_[before : len(x) - after]
+        padded = np.full((*is_real.shape, *x.shape[1:]), of_no_sequence, x.dtype)
+        for row in np.delete(x, owned, axis=0):
+            np.testing.assert_array_equal(row, padded[0, 0])
+        padded[is_real] = x[owned]
+        return padded
+
+    is_step = isinstance(results[1], KVCache)
+    attention = tuple(map(unpack, results[0] if is_step else results, (0, options.get("sinks", -np.inf))))
+    return (attention, results[1]) if is_step else attention
+
+
+def check_attention(case, implementation, run=jax.jit):
+    query, *arguments, options = inputs(case)
+    attend = functools.partial(decode_attention, **static_options(case, implementation))
+    assert_attention(
+        case, call(case, attend, [query], *arguments, run=run, **options), (query, *arguments), options
+    )
 
 
 def rope_tables(positions, rotary_dims, dtype=F32):
@@ -170,19 +204,20 @@ def rope_tables(positions, rotary_dims, dtype=F32):
     return np.cos(angles).astype(dtype), np.sin(angles).astype(dtype)
 
 
-def check_step(case, implementation, rope=None, rope_style="neox"):
+def check_step(case, implementation, rope=None, rope_style="neox", with_positions=False, run=jax.jit):
     query, cache, lengths, table, options = inputs(case)
     rng = np.random.default_rng(case.seed + 1)
     key, value = (normal(rng, (*query.shape[:2], case.kv_heads, case.dim), case.dtype) for _ in "kv")
-    step = jax.jit(
-        functools.partial(decode_step, rope_style=rope_style, **static_options(case, implementation))
-    )
-    results, after = jax.device_get(step(query, key, value, cache, lengths, table, rope=rope, **options))
+    new = [query, key, None if case.value_dim else value]
+    rotation = {"rope": rope}
+    if with_positions:
+        rotation["positions"] = rng.integers(-3, len(rope[0]) + 3, query.shape[:2], np.int32)
+    step = functools.partial(decode_step, rope_style=rope_style, **static_options(case, implementation))
+    results, after = call(case, step, new, cache, lengths, table, run=run, **rotation, **options)
     query, expected = oracle.rotate_and_append(
-        query, key, value, cache, lengths, table, rope=rope, rope_style=rope_style, **options
+        *new, cache, lengths, table, rope_style=rope_style, **rotation, **options
     )
-    assert_stored(after.k, expected.k)
-    assert_stored(after.v, expected.v)
+    jax.tree.map(assert_stored, (after.k, after.v), (expected.k, expected.v))
     assert_attention(case, results, (query, after, lengths, table), options)
 
 

@@ -1,5 +1,6 @@
 """Decoding as the documentation words it, one token at a time in NumPy. It shares no code with the package."""
 
+import copy
 import dataclasses
 
 import jax.numpy as jnp
@@ -70,6 +71,9 @@ def attention(
 ):
     """The exact output, the plain one (logits and probabilities rounded to the query's dtype), the residual."""
     _, tokens, heads, dim = query.shape
+    value_dim = cache.value_dim
+    if value_dim:
+        cache = dataclasses.replace(cache, v=cache.k, v_scale=cache.k_scale, value_dim=None)
     outputs = np.zeros((2, *query.shape))
     sinks = np.full(heads, -np.inf) if sinks is None else wide(sinks)
     residual = np.broadcast_to(sinks, query.shape[:3]).copy()
@@ -100,7 +104,7 @@ def attention(
                 (p.reshape(len(k), -1, p.shape[2]) @ v).reshape(heads, n, dim).swapaxes(0, 1)
             )
             residual[b, :n] = log_sum.T
-    return outputs[0], outputs[1], residual
+    return *outputs[..., :value_dim], residual
 
 
 def stored(x, scale, dtype):
@@ -110,34 +114,34 @@ def stored(x, scale, dtype):
     return x.clip(float(jnp.finfo(dtype).min), float(jnp.finfo(dtype).max)).astype(dtype)
 
 
-def rotated(heads, position, rope, style):
+def rotated(heads, position, rope, style, start=0):
     """`heads` is `[heads, H]`."""
     cos, sin = (wide(table[min(max(position, 0), len(table) - 1)]) for table in rope)
     pair = np.arange(len(cos))
     first, second = (pair, pair + len(cos)) if style == "neox" else (2 * pair, 2 * pair + 1)
+    first, second = first + start, second + start
     x, y = wide(heads), wide(heads)
     y[:, first], y[:, second] = x[:, first] * cos - x[:, second] * sin, x[:, second] * cos + x[:, first] * sin
     return y.astype(heads.dtype)
 
 
 def rotate_and_append(
-    query, key, value, cache, lengths, page_table, *, rope=None, rope_style="neox", **options
+    query, key, value, cache, lengths, page_table, *, rope=None, rope_style="neox", positions=None, **options
 ):
     """The first half of a step: returns the rotated query and the new cache."""
-    query, cache = query.copy(), dataclasses.replace(cache, k=cache.k.copy(), v=cache.v.copy())
+    query, cache = copy.deepcopy((query, cache))
     layer, counts, mask = (options.get(name) for name in ("layer", "query_lengths", "draft_mask"))
     for b, sequence in enumerate(sequences(cache, lengths, page_table, query.shape[1], layer, counts, mask)):
         for t, (slot, position) in enumerate(zip(sequence.new_slots, sequence.new_positions, strict=True)):
-            new_key = key[b, t]
+            new_key, position = key[b, t], position if positions is None else positions[b, t]
             if rope is not None:
                 query[b, t], new_key = (
-                    rotated(x, position, rope, rope_style) for x in (query[b, t], new_key)
+                    rotated(x, position, rope, rope_style, cache.value_dim or 0)
+                    for x in (query[b, t], new_key)
                 )
             for page in sequence.pages[sequence.slots == slot]:
-                for pool, scale, x in (
-                    (cache.k, cache.k_scale, new_key),
-                    (cache.v, cache.v_scale, value[b, t]),
-                ):
+                values = [] if value is None else [(cache.v, cache.v_scale, value[b, t])]
+                for pool, scale, x in [(cache.k, cache.k_scale, new_key), *values]:
                     pool = token_major(pool, cache, layer)
                     pool[page, slot % pool.shape[1]] = stored(x, scale_of(scale, layer), pool.dtype)
     return query, cache

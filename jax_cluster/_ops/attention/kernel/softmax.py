@@ -12,9 +12,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_cluster._ops.attention.score_steps import ScoreForm
 from jax_cluster._ops.attention.statistics import Statistics, lowest_max
-from jax_cluster._pipeline.registers import PER_ROW, ROWS, STRIP, across, row_numbers, split_columns
+from jax_cluster._pipeline.registers import PER_ROW, ROWS, STRIP, across, split_columns
 from jax_cluster.primitives import ptx
-from jax_cluster.primitives.scalar import Index
 
 _HEADROOM = 8  # Rescaling only when needed is from FlashAttention-4.
 _MODEST_EXPONENT = 512.0  # Rounding a smaller exponent to float32 changes its weight by under 2**-16.
@@ -64,12 +63,12 @@ class Softmax:
     def lowest_max() -> jax.Array:
         return _per_row(lowest_max())
 
-    def outgrows(self, scores: jax.Array, row_max: jax.Array, live_rows: Index | None = None) -> jax.Array:
+    def outgrows(self, scores: jax.Array, row_max: jax.Array, is_live: jax.Array | None = None) -> jax.Array:
         """Whether this warp must `raise_max`: a weight might exceed `2**_HEADROOM`, or a score is not modest.
 
         If the scores are modest and `row_max` is far from it, their weights are 0 however its shift is rounded.
         Positive floats are ordered like their bits, and an integer maximum takes three operands at once.
-        Rows from `live_rows` on have no say, so that what they hold cannot change the others' rounding.
+        With `is_live`, `[64, 8]`, only those rows count.
         """
         bits = split_columns(lax.bitcast_convert_type(scores, jnp.int32), STRIP)
         bound = lax.bitcast_convert_type(jnp.maximum(functools.reduce(jnp.maximum, bits), 0), jnp.float32)
@@ -77,9 +76,7 @@ class Softmax:
         if not self.is_always_modest:
             limit = jnp.minimum(limit, self.largest_modest_score)
         exceeds = ~(bound <= across(limit, STRIP))  # A hidden score may be NaN.
-        if live_rows is not None:
-            exceeds &= across(row_numbers(), STRIP) < live_rows
-        return ptx.any_in_warp(exceeds)
+        return ptx.any_in_warp(exceeds if is_live is None else exceeds & is_live)
 
     def raise_max(self, scores: jax.Array, row_max: jax.Array) -> Shifted:
         row_max = jnp.maximum(row_max, scores.max(axis=1))

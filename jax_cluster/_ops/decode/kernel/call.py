@@ -8,28 +8,39 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_cluster._cache import pools
-from jax_cluster._cache.handlers import MOST_COUNT, Attribute, cache_obstacle, call_handler, count_obstacle
+from jax_cluster._cache.handlers import (
+    HEAD_DIMS,
+    MOST_COUNT,
+    Attribute,
+    cache_obstacle,
+    call_handler,
+    count_obstacle,
+)
 from jax_cluster._cache.operands import repeated
 from jax_cluster._ops.decode.kernel.tiling import Problem, choose_tiling
 from jax_cluster._ops.decode.new_tokens import rotated
-from jax_cluster._ops.decode.operands import Operands, Options, Results
+from jax_cluster._ops.decode.operands import Operands, Options, Results, operation_of
 from jax_cluster._runtime import hardware
-from jax_cluster._runtime.arguments import INT32_MAX, symbolic_obstacle
+from jax_cluster._runtime.arguments import INT32_MAX
 from jax_cluster._runtime.dispatch import refuse_after_vmap
 
 _MOST_DRAFT_TOKENS = 64
 
 
+def covers(x: Operands) -> bool:
+    """Whether this is a kind of call that XQA was built for."""
+    has_many_drafts = x.draft_mask is not None and x.query.shape[1] > _MOST_DRAFT_TOKENS
+    return (
+        x.query_starts is None and x.v is not None and x.query.shape[3] in HEAD_DIMS and not has_many_drafts
+    )
+
+
 def obstacle(x: Operands, options: Options) -> str | None:
-    """Why the kernel cannot take this call, if it cannot."""
-    if x.query_starts is not None or x.v is None:
-        return "the batch is packed, or the cache is latent"
-    if cause := symbolic_obstacle(x) or cache_obstacle(x.query, x.k, x.page_table, options.layout):
+    """Why the kernel cannot take a call that it `covers`, if it cannot."""
+    if cause := cache_obstacle(x.query, x.k, x.page_table, options.layout):
         return cause
     if x.key is not None and x.value is not None and not x.key.dtype == x.value.dtype == x.query.dtype:
         return f"key and value are {x.key.dtype} and {x.value.dtype}, not {x.query.dtype} like the query"
-    if x.draft_mask is not None and x.query.shape[1] > _MOST_DRAFT_TOKENS:
-        return f"draft_mask covers {x.query.shape[1]} tokens, more than {_MOST_DRAFT_TOKENS}"
     return _size_obstacle(x, options)
 
 
@@ -47,9 +58,7 @@ def _size_obstacle(x: Operands, options: Options) -> str | None:
 
 
 def decode(operands: Operands, options: Options) -> Results:
-    refuse_after_vmap(
-        "decode_attention" if operands.key is None else "decode_step", _size_obstacle(operands, options)
-    )
+    refuse_after_vmap(operation_of(operands), _size_obstacle(operands, options))
     if operands.positions is not None:  # The kernel's own rope goes by the slots.
         operands = rotated(operands, options)
     x = repeated(operands, keep_shared=True)
