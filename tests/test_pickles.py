@@ -55,4 +55,5 @@ def test_users_still_name_the_cache_in_their_exports():
     stored = jax.export.export(jax.jit(lambda cache: cache))(cache).serialize()
     loaded = jax.export.deserialize(stored).call(cache)
     assert loaded.layout == "HND"
+    assert jax.tree.structure(cache).node_data()[1] == ("HND",)  # What the release gave them to store.
     np.testing.assert_array_equal(loaded.v, cache.v)

@@ -168,3 +168,28 @@ def test_append_transforms_alike_on_both_paths(table, monkeypatch):
     for on_kernel, on_xla in zip(*results, strict=True):
         assert on_xla.any()
         np.testing.assert_array_equal(on_kernel, on_xla)
+
+
+@layouts
+@pytest.mark.parametrize("dtype, real_dtype", [(BF16, BF16), (INT8, F32)])
+def test_read_gives_real_values_and_zeros_for_what_append_drops(layout, dtype, real_dtype):
+    slots = np.array([[0, 7, 8, -1], [3, 4, -4, 2**40], [0, 5, -(2**31), 2**31 - 1]])
+    values, is_stored = np.arange(1, 13).reshape(3, 4), np.array([[1, 1, 0, 0], [1, 0, 0, 0], [0, 1, 0, 0]])
+    scales = {"k_scale": [[1, 1], [0.5, 0.25]], "v_scale": -0.125}
+    cache = jax.tree.map(jnp.ones_like, KVCache.zeros(4, 4, 2, 8, dtype, layers=2, layout=layout))
+    cache = dataclasses.replace(cache, **{name: np.array(x) for name, x in scales.items()})
+    cache = cache.append(heads(values), heads(-values), slots, TABLE, layer=1)
+    key, value = cache.read(slots, TABLE, layer=1)
+    assert key.dtype == value.dtype == real_dtype
+    np.testing.assert_array_equal(oracle.wide(key), heads(values * is_stored))
+    np.testing.assert_array_equal(oracle.wide(value), heads(-values * is_stored))
+    np.testing.assert_array_equal(oracle.wide(cache.read(slots, TABLE, layer=jnp.int32(2))[0]), 0)
+
+
+def test_a_latent_cache_stores_moves_and_reads_one_pool():
+    cache = KVCache.zeros(1, 4, 1, 8, FP8, k_scale=2, value_dim=6)
+    assert [leaf.shape for leaf in jax.tree.leaves(cache)] == [(1, 4, 1, 8), ()]
+    token = np.arange(8, dtype=F32).reshape(1, 1, 1, 8)
+    key, value = jax.jit(lambda x: x.append(token, None, [[1]]).move([[1]], [[3]]))(cache).read([[3]])
+    np.testing.assert_array_equal(key, token, strict=True)
+    np.testing.assert_array_equal(value, token[..., :6], strict=True)

@@ -133,17 +133,18 @@ class Decode:
     step: bool = False
 
     def function(self, implementation):
-        static = decode_cases.static_options(self.case, implementation)
         if not self.step:
-            return lambda *x: decode_attention(*x[:-1], **x[-1], **static)
-        return lambda q, *x: decode_step(q, *self._new_tokens(q), *x[:-1], **x[-1], **static, rope=self._rope)
+            return decode_cases.function_of(self.case, decode_attention, implementation)
+        step = decode_cases.function_of(self.case, decode_step, implementation, rope=self._rope)
+        return lambda query, *rest: step(query, *self._new_tokens(query), *rest)
 
     def _new_tokens(self, query):
-        return query[:, :, : self.case.kv_heads], -query[:, :, -self.case.kv_heads :]
+        heads = self.case.kv_heads
+        return query[:, :, :heads], None if self.case.value_dim else -query[:, :, -heads:]
 
     @functools.cached_property
     def _rope(self):
-        return decode_cases.rope_tables(1000, self.case.dim // 2)
+        return decode_cases.rope_tables(1000, (self.case.dim - (self.case.value_dim or 0)) // 2)
 
     def draw(self, seed):
         """New data, lengths, pages, windows and trees, in a pool of one size."""
@@ -162,8 +163,8 @@ class Decode:
         if table is not None:
             pages, wanted = cache.k.shape[-4], sum(-(-n // case.page_size) for n in self.case.lengths) + 1
             widths = [(0, wanted - pages if axis == -4 else 0) for axis in range(-cache.k.ndim, 0)]
-            k, v = (np.pad(pool, widths, "edge") for pool in (cache.k, cache.v))  # The last page is garbage.
-            cache = KVCache(k, v, cache.k_scale, cache.v_scale, layout=cache.layout)
+            k, v = jax.tree.map(lambda pool: np.pad(pool, widths, "edge"), (cache.k, cache.v))
+            cache = dataclasses.replace(cache, k=k, v=v)  # The last page is garbage.
             table = np.where(table == pages, wanted, table).astype(np.int32)
         return query, cache, lengths, table, options
 
@@ -181,8 +182,7 @@ class Decode:
                 **options,
             )
             results, cache = results
-            decode_cases.assert_stored(cache.k, expected.k)
-            decode_cases.assert_stored(cache.v, expected.v)
+            jax.tree.map(decode_cases.assert_stored, (cache.k, cache.v), (expected.k, expected.v))
         decode_cases.assert_attention(self.case, results, (query, cache, lengths, table), options)
 
 
@@ -258,6 +258,16 @@ def every_kernel():
     attention = functools.partial(attention_cases.Case, B=2, T=300, N=2, K=1)
     product, tiles, decode = matmul_cases.Case, matmul_cases.config, decode_cases.Case
     grouped, sizes = ragged_cases.Case, (700, 0, 1, 63, 129, 0, 1023, 1000)
+    mixed = functools.partial(
+        decode,
+        lengths=(3000, *range(150, 400, 3)),
+        tokens=150,
+        query_lengths=(1, 150, 77, *[1] * 82),
+        packed=True,
+    )
+    latent = functools.partial(
+        decode, lengths=(2000, *range(1, 140)), heads=16, kv_heads=1, dim=576, value_dim=512
+    )
     float8 = (jnp.float8_e4m3fn,) * 2
     return {
         "attention": Attention(attention(causal=True, key_lengths=(300, 77), sinks=True)),
@@ -301,5 +311,11 @@ def every_kernel():
         "decode-float16": decode_variants(dtype=jnp.float16),
         "decode-float8": decode_variants(cache_dtype=jnp.float8_e4m3fn),
         "decode-int8": decode_variants(cache_dtype=jnp.int8),
+        "paged-mixed": Decode(mixed(), step=True),
+        "paged-float8": Decode(mixed(cache_dtype=jnp.float8_e4m3fn, window=200, bad_pages=True)),
+        "paged-drafts": Decode(decode(tokens=9, mask="tree", dim=80, heads=6)),
+        "paged-latent": Decode(latent(), step=True),
+        "paged-latent-int8": Decode(latent(cache_dtype=jnp.int8)),
+        "paged-h512": Decode(decode(dim=512, tokens=20)),
         "im2col": Im2col(im2col_cases.Case((2, 19, 23, 64), (3, 3), padding="SAME")),
     }

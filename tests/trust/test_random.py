@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from tests.ops.attention import cases as attention_cases
+from tests.ops.decode import cases as decode_cases
 from tests.ops.decode import test_attention as decode_tests
 from tests.ops.im2col import cases as im2col_cases
 from tests.ops.loss import cases as loss_cases
@@ -24,6 +25,7 @@ FAMILIES = {  # How to make a program, how many programs, and how many draws of 
     "moe_mlp": (lambda seed: Drawn(moe_cases.random_case(seed)), 8, 4),
     "loss": (lambda seed: Drawn(loss_cases.random_case(seed)), 16, 4),
     "decode": (lambda seed: Decode(decode_tests.random_case(seed), step=seed % 3 == 0), 50, 14),
+    "paged": (lambda seed: Decode(decode_cases.random_paged_case(seed), step=seed % 3 == 0), 30, 8),
     "im2col": (lambda seed: Im2col(im2col_cases.random_case(seed)), 12, 15),
 }
 
@@ -65,7 +67,14 @@ def test_random_cases(family, index, request):
 
 @pytest.mark.parametrize(
     ("family", "index"),
-    [("attention", 1), ("matmul", 0), ("ragged_dot", 0), ("decode", 0), ("decode", 2), ("im2col", 0)],
+    [
+        ("attention", 1),
+        ("matmul", 0),
+        ("ragged_dot", 0),
+        ("decode", 0),
+        ("decode", 2),
+        ("im2col", 0),
+    ],
 )
 def test_the_draws_on_the_definition(family, index, request):
     check(family, index, "xla", 2, request.node.nodeid)

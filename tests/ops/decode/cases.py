@@ -33,7 +33,7 @@ class Case:
     layers: int | None = None
     scaled: bool = False
     query_lengths: tuple | None = None
-    packed: tuple | None = None  # The rows of no sequence before and after those of `query_lengths`.
+    packed: bool = False  # See `packing`.
     value_dim: int | None = None  # Of a latent cache.
     mask: str | None = None  # "tree", "shared tree" or "random".
     window: int | None = None
@@ -164,39 +164,39 @@ def assert_attention(case, results, arguments, options):
         assert_output(results[0], exact, plain, factor=3 if case.soft_cap else 2)
 
 
-def call(case, function, per_token, *arguments, run=jax.jit, **options):
-    """`function(*per_token, *arguments, **options)`. For a packed case it packs the tokens, and unpacks the results."""
-    invoke = run(lambda arguments, options: function(*arguments, **options))
-    if case.packed is None:
-        return jax.device_get(invoke((*per_token, *arguments), options))
-    counts, (before, after) = options.pop("query_lengths"), case.packed
-    is_real = np.arange(case.tokens) < counts[:, None]
-    gap = lambda x, rows: np.full((rows, *x.shape[2:]), -1 if x.dtype == np.int32 else np.nan, x.dtype)
-    pack = lambda x: np.concatenate([gap(x, before), x[is_real], gap(x, after)])
-    options["query_starts"] = before + np.cumsum([0, *counts], dtype=np.int32)
-    if "positions" in options:
-        options["positions"] = pack(options["positions"])
-    results = jax.device_get(invoke((*jax.tree.map(pack, per_token), *arguments), options))
+def packing(function):
+    """Like `function` on a padded batch, but calls it on a packed one. The padding becomes the rows of no sequence,
+    before and after the others, and gets their results.
+    """
 
-    def unpack(x, of_no_sequence):
-        owned = np.s_[before : len(x) - after]
-        padded = np.full((*is_real.shape, *x.shape[1:]), of_no_sequence, x.dtype)
-        for row in np.delete(x, owned, axis=0):
-            np.testing.assert_array_equal(row, padded[0, 0])
-        padded[is_real] = x[owned]
-        return padded
+    def run(*arguments, query_lengths, positions=None, **options):
+        tokens = 3 if function.func is decode_step else 1
+        batch, width = arguments[0].shape[:2]
+        counts = query_lengths.clip(0, width)
+        gap = (batch * width - counts.sum()) // 2
+        order = jnp.roll(jnp.argsort(jnp.ravel(jnp.arange(width) >= counts[:, None]), stable=True), gap)
+        pack = lambda x: x.reshape(-1, *x.shape[2:])[order]
+        unpack = lambda x: x[jnp.argsort(order)].reshape(batch, width, *x.shape[1:])
+        options["query_starts"] = gap + jnp.cumulative_sum(counts, include_initial=True)
+        options |= {} if positions is None else {"positions": pack(positions)}
+        results = function(*jax.tree.map(pack, arguments[:tokens]), *arguments[tokens:], **options)
+        return (
+            jax.tree.map(unpack, results) if tokens == 1 else (jax.tree.map(unpack, results[0]), results[1])
+        )
 
-    is_step = isinstance(results[1], KVCache)
-    attention = tuple(map(unpack, results[0] if is_step else results, (0, options.get("sinks", -np.inf))))
-    return (attention, results[1]) if is_step else attention
+    return run
+
+
+def function_of(case, operation, implementation, **static):
+    """From the positional arguments, and then a dict of the traced options."""
+    function = functools.partial(operation, **static, **static_options(case, implementation))
+    return lambda *x: (packing(function) if case.packed else function)(*x[:-1], **x[-1])
 
 
 def check_attention(case, implementation, run=jax.jit):
-    query, *arguments, options = inputs(case)
-    attend = functools.partial(decode_attention, **static_options(case, implementation))
-    assert_attention(
-        case, call(case, attend, [query], *arguments, run=run, **options), (query, *arguments), options
-    )
+    *arguments, options = inputs(case)
+    results = run(function_of(case, decode_attention, implementation))(*arguments, options)
+    assert_attention(case, results, arguments, options)
 
 
 def rope_tables(positions, rotary_dims, dtype=F32):
@@ -212,8 +212,8 @@ def check_step(case, implementation, rope=None, rope_style="neox", with_position
     rotation = {"rope": rope}
     if with_positions:
         rotation["positions"] = rng.integers(-3, len(rope[0]) + 3, query.shape[:2], np.int32)
-    step = functools.partial(decode_step, rope_style=rope_style, **static_options(case, implementation))
-    results, after = call(case, step, new, cache, lengths, table, run=run, **rotation, **options)
+    step = run(function_of(case, decode_step, implementation, rope_style=rope_style))
+    results, after = jax.device_get(step(*new, cache, lengths, table, rotation | options))
     query, expected = oracle.rotate_and_append(
         *new, cache, lengths, table, rope_style=rope_style, **rotation, **options
     )
@@ -230,3 +230,43 @@ def assert_stored(pool, expected):
     differs = (bits != expected_bits) & ~(np.isnan(oracle.wide(pool)) & np.isnan(oracle.wide(expected)))
     assert np.abs(bits - expected_bits)[differs].max(initial=0) <= 1, f"differs at {np.argwhere(differs)[:5]}"
     assert differs.sum() <= 4 + pool.size // 10**4
+
+
+def random_paged_case(seed, longest=4000):
+    """One that only the paged kernel takes."""
+    rng = np.random.default_rng(seed)
+    pick = lambda *choices: choices[rng.integers(len(choices))]
+    batch, tokens, dtype = pick(1, 2, 5, 9), pick(1, 2, 5, 17, 70, 150), pick(BF16, BF16, F16)
+    packed = pick(True, True, False)
+    dim, value_dim = pick((576, 512), (576, 512), (320, 256), (48, 40), (512, None), *[(0, None)] * 9)
+    dim = dim or pick(16, 48, 80, 112, 160, 192, 240, *[64, 128, 128, 128, 256] * packed)
+    kv_heads, page_size = 1 if value_dim else pick(1, 2, 3), pick(None, 8, 16, 16, 40, 64, 256)
+    group = pick(1, 2, 3, 4, 7, 8, 12, 16, *[128] * (tokens < 17))
+    is_ragged = packed or pick(False, True)
+    return Case(
+        lengths=tuple(rng.integers(1, longest // batch, batch).tolist()),
+        tokens=tokens,
+        heads=kv_heads * group,
+        kv_heads=kv_heads,
+        dim=dim,
+        value_dim=value_dim,
+        packed=packed,
+        page_size=page_size,
+        capacity=page_size and pick(None, 100_000),
+        layout=pick("NHD", "HND"),
+        dtype=dtype,
+        cache_dtype=dtype if dim == 512 else pick(dtype, dtype, FP8, INT8),
+        layers=pick(None, 2),
+        scaled=pick(False, True),
+        query_lengths=tuple(pick(0, 1, tokens, int(rng.integers(tokens + 1))) for _ in range(batch))
+        if is_ragged
+        else None,
+        mask=None if packed else pick(None, "tree", "random"),
+        window=pick(None, None, 3, 150),
+        soft_cap=pick(None, None, 5.0),
+        sinks=pick(None, F32),
+        scale=pick(None, None, 0.05),
+        bad_pages=pick(False, False, True),
+        num_splits=pick(None, None, None, 3),
+        seed=seed,
+    )

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jax_cluster._ops.decode import reference
-from tests.ops.decode.cases import BF16, F16, F32, FP8, INT8, Case, check_attention, on_both
+from tests.ops.decode.cases import BF16, F16, F32, FP8, INT8, Case, check_attention
 
 OPTIONS = [
     Case(),
@@ -31,7 +31,6 @@ OPTIONS = [
 ]
 
 
-@on_both
 @pytest.mark.parametrize("case", OPTIONS, ids=str)
 def test_options(case, implementation):
     check_attention(case, implementation)
@@ -52,14 +51,14 @@ def test_the_sums_that_give_a_gpu_its_scores(rows):
     np.testing.assert_array_equal(got, query @ keys.mT)
 
 
-@pytest.mark.gpu
+@pytest.mark.usefixtures("each_kernel")
 @pytest.mark.parametrize("case", OPTIONS, ids=str)
 def test_options_when_divided_by_length(case):
     """With room for long sequences, the blocks share out the tiles."""
     check_attention(dataclasses.replace(case, capacity=20_000), "kernel")
 
 
-@pytest.mark.gpu
+@pytest.mark.usefixtures("each_kernel")
 @pytest.mark.parametrize("cache_dtype", [BF16, F16, FP8, INT8])
 @pytest.mark.parametrize("dim", [64, 96, 128, 256])
 @pytest.mark.parametrize("tokens", [1, 4])
@@ -68,14 +67,14 @@ def test_every_kernel(cache_dtype, dim, tokens):
     check_attention(dataclasses.replace(case, cache_dtype=cache_dtype, dim=dim, tokens=tokens), "kernel")
 
 
-@pytest.mark.gpu
+@pytest.mark.usefixtures("each_kernel")
 @pytest.mark.parametrize("page_size", [8, 32, 64, 128, 256, None])
 @pytest.mark.parametrize("layout", ["NHD", "HND"])
 def test_pages(page_size, layout):
     check_attention(Case(lengths=(9001, 255, 1025), page_size=page_size, layout=layout), "kernel")
 
 
-@pytest.mark.gpu
+@pytest.mark.usefixtures("each_kernel")
 @pytest.mark.parametrize(
     "heads, kv_heads, tokens",
     [
@@ -97,7 +96,7 @@ def test_head_groups(heads, kv_heads, tokens):
     check_attention(case, "kernel")
 
 
-@pytest.mark.gpu
+@pytest.mark.usefixtures("each_kernel")
 @pytest.mark.parametrize("page_size", [8, None])
 def test_the_longest_tile(page_size):
     """256 tokens: 32 copies, or one of the largest size."""
@@ -105,13 +104,13 @@ def test_the_longest_tile(page_size):
     check_attention(dataclasses.replace(case, page_size=page_size, bad_pages=True), "kernel")
 
 
-@pytest.mark.gpu
+@pytest.mark.usefixtures("each_kernel")
 @pytest.mark.parametrize("num_splits", [1, 2, 3, 8, 32, 500])
 def test_fixed_splits(num_splits):
     check_attention(Case(lengths=(40_000, 100, 0), num_splits=num_splits, sinks=F32, tokens=2), "kernel")
 
 
-@pytest.mark.gpu
+@pytest.mark.usefixtures("each_kernel")
 @pytest.mark.parametrize("longest", [16, 70])
 @pytest.mark.parametrize("cache_dtype", [BF16, FP8])
 def test_many_short_sequences(longest, cache_dtype):
@@ -150,7 +149,7 @@ def random_case(seed):
     )
 
 
-@pytest.mark.gpu
+@pytest.mark.usefixtures("each_kernel")
 @pytest.mark.parametrize("seed", range(40))
 def test_random_combinations(seed):
     check_attention(random_case(seed), "kernel")

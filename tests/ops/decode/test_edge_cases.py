@@ -11,7 +11,7 @@ import pytest
 
 from jax_cluster import KVCache, decode_attention, decode_step
 from tests.ops.decode import oracle
-from tests.ops.decode.cases import BF16, F16, F32, FP8, Case, assert_output, check_attention, inputs, on_both
+from tests.ops.decode.cases import BF16, F16, F32, FP8, Case, assert_output, check_attention, inputs
 from tests.support.accuracy import assert_accurate, assert_residual
 
 
@@ -30,7 +30,7 @@ def constant(values, *, heads=4, query=0.0, key=0.0, tokens=1):
     return np.full((1, tokens, heads, 128), query, BF16), cache, np.array([length]), np.arange(len(v))[None]
 
 
-@pytest.mark.gpu
+@pytest.mark.usefixtures("each_kernel")
 def test_offsets_beyond_32_bits():
     @jax.jit
     def late_pages():
@@ -48,18 +48,15 @@ def test_offsets_beyond_32_bits():
     assert cache.v[32799, 63, 7, 127] == 2048
 
 
-@on_both
 def test_garbage_past_the_length_and_in_unused_entries(implementation):
     check_attention(Case(lengths=(1, 63, 65), page_size=64, capacity=640), implementation)
 
 
-@on_both
 def test_empty_sequences(implementation):
     capacity = 131072 if implementation == "kernel" else 4096
     check_attention(Case(lengths=(5, 0, 0, 4096), page_size=64, capacity=capacity), implementation)
 
 
-@on_both
 @pytest.mark.parametrize("num_splits", [None, 1, 2, 32])
 def test_a_sink_counts_once(implementation, num_splits):
     sinks = np.full(4, math.log(8192), F32)
@@ -68,13 +65,11 @@ def test_a_sink_counts_once(implementation, num_splits):
     )
 
 
-@on_both
 @pytest.mark.parametrize("size", [64, 2.0**50])
 def test_no_finite_number_stands_for_minus_infinity(implementation, size):
     np.testing.assert_array_equal(attend(implementation, *constant(np.ones(1000), query=size, key=-size)), 1)
 
 
-@on_both
 @pytest.mark.parametrize("scale, soft_cap", [(None, None), (0.13, None), (0.13, 1e11)])
 def test_the_largest_logit_less_itself_is_zero(implementation, scale, soft_cap):
     """Fused with the scaling, the subtraction would leave a rounding error, whose exponential overflows."""
@@ -83,7 +78,6 @@ def test_the_largest_logit_less_itself_is_zero(implementation, scale, soft_cap):
     np.testing.assert_array_equal(output, 133120)
 
 
-@on_both
 @pytest.mark.parametrize("capacity", [None, 20_000])
 def test_huge_logits(implementation, capacity):
     query, cache, lengths, table, _ = inputs(Case(lengths=(2000, 1, 70), tokens=2, capacity=capacity))
@@ -94,7 +88,6 @@ def test_huge_logits(implementation, capacity):
     assert_residual(residual, exact_residual)
 
 
-@on_both
 @pytest.mark.parametrize("num_splits", [None, 32])
 def test_sinks_of_any_size(implementation, num_splits):
     """The first sequence has no key, and the second 3000 whose logits are 0."""
@@ -111,7 +104,7 @@ def test_sinks_of_any_size(implementation, num_splits):
     np.testing.assert_allclose(residual[1, 0], np.maximum(sinks, math.log(3000)), rtol=1e-6)
 
 
-@pytest.mark.gpu
+@pytest.mark.usefixtures("each_kernel")
 def test_a_batch_beyond_the_grid_limits():
     query, pool = jnp.zeros((65537, 1, 64), BF16), jnp.ones((65537, 1, 1, 64), BF16)
     lengths = np.ones(65537, np.int32)
@@ -122,7 +115,6 @@ def test_a_batch_beyond_the_grid_limits():
     )
 
 
-@on_both
 @pytest.mark.parametrize("heads, kv_heads", [(28, 4), (40, 8), (9, 3), (64, 1)])
 def test_each_query_head_reads_its_key_head(implementation, heads, kv_heads):
     v = np.broadcast_to(np.arange(kv_heads)[:, None], (2, 100, kv_heads, 128)).astype(BF16)
@@ -131,7 +123,6 @@ def test_each_query_head_reads_its_key_head(implementation, heads, kv_heads):
     np.testing.assert_array_equal(output, np.broadcast_to(expected, output.shape))
 
 
-@on_both
 @pytest.mark.parametrize("window", [127, (127, 0)])
 def test_the_window_includes_its_far_end(implementation, window):
     values = np.zeros(1000)
@@ -139,13 +130,11 @@ def test_the_window_includes_its_far_end(implementation, window):
     np.testing.assert_array_equal(attend(implementation, *constant(values), local_window_size=window), 2)
 
 
-@on_both
 def test_a_draft_mask_replaces_the_causal_rule(implementation):
     output = attend(implementation, *constant(np.arange(4), tokens=4), draft_mask=np.ones((4, 4), bool))
     np.testing.assert_array_equal(output, 1.5)
 
 
-@on_both
 @pytest.mark.parametrize("pool", ["k", "v"])
 def test_a_visible_nan_reaches_the_output(implementation, pool):
     query, cache, lengths, table = constant(np.ones(5000))
@@ -153,7 +142,6 @@ def test_a_visible_nan_reaches_the_output(implementation, pool):
     assert np.isnan(attend(implementation, query, cache, lengths, table)).all()
 
 
-@on_both
 def test_sequences_share_pages(implementation):
     query, cache, _, table, _ = inputs(Case(lengths=(300, 300, 300)))
     table[1:, :10] = table[0, :10]
@@ -162,7 +150,6 @@ def test_sequences_share_pages(implementation):
     assert_output(output, *oracle.attention(*arguments)[:2])
 
 
-@on_both
 def test_a_step_sees_what_another_row_of_the_batch_appends(implementation):
     """A prompt in two chunks, as two rows with the same pages."""
     zeros, value = np.zeros((2, 8, 1, 128), BF16), np.zeros((2, 8, 1, 128), BF16)
@@ -172,7 +159,6 @@ def test_a_step_sees_what_another_row_of_the_batch_appends(implementation):
     np.testing.assert_array_equal(oracle.wide(output[1, -1]), 2)
 
 
-@on_both
 @pytest.mark.parametrize("layer", [-1, 3, 2**31 - 1, -(2**31)])
 def test_a_traced_layer_outside_the_cache_hides_and_drops_everything(implementation, layer):
     query, cache, lengths, table, _ = inputs(Case(layers=3, scaled=True, heads=2))
@@ -182,7 +168,6 @@ def test_a_traced_layer_outside_the_cache_hides_and_drops_everything(implementat
     np.testing.assert_array_equal(oracle.wide(after.k), oracle.wide(cache.k))
 
 
-@on_both
 @pytest.mark.parametrize("size", [1e7, 1e-9])
 def test_queries_outside_the_range_of_float16_with_a_float8_cache(implementation, size):
     query, cache, lengths, table, _ = inputs(Case(cache_dtype=FP8))
@@ -192,7 +177,6 @@ def test_queries_outside_the_range_of_float16_with_a_float8_cache(implementation
     )
 
 
-@on_both
 def test_a_long_tail_of_tiny_weights_still_counts(implementation):
     """Each is below the smallest float16."""
     k, v = np.zeros((1, 4096, 1, 128), FP8), np.ones((1, 4096, 1, 128), FP8)
@@ -202,7 +186,6 @@ def test_a_long_tail_of_tiny_weights_still_counts(implementation):
     np.testing.assert_allclose(output, 255 * math.exp(-18), rtol=2**-7)
 
 
-@on_both
 @pytest.mark.parametrize("out_dtype", [F16, F32])
 def test_other_output_dtypes(implementation, out_dtype):
     *arguments, _ = inputs(Case(capacity=20_000))
@@ -224,7 +207,6 @@ def test_plain_code_must_be_rounded_to_judge_one_row():
     assert_output(reordered, exact, plain)
 
 
-@on_both
 @pytest.mark.parametrize("value, expected", [(3, 12), (-1000, -448), (1000, 448)])
 def test_float8_output_is_scaled_and_saturates(implementation, value, expected):
     arguments = constant(np.full(9000, value))
@@ -235,7 +217,7 @@ def test_float8_output_is_scaled_and_saturates(implementation, value, expected):
     np.testing.assert_array_equal(oracle.wide(output), expected)
 
 
-@pytest.mark.gpu
+@pytest.mark.usefixtures("each_kernel")
 def test_fixed_splits_make_a_result_independent_of_the_batch():
     query, cache, lengths, table, _ = inputs(Case(lengths=(3000,) + (500,) * 60))
     together = attend("kernel", query, cache, lengths, table, num_splits=4)
@@ -244,7 +226,7 @@ def test_fixed_splits_make_a_result_independent_of_the_batch():
     )
 
 
-@pytest.mark.gpu
+@pytest.mark.usefixtures("each_kernel")
 def test_no_state_passes_between_calls_graphs_or_threads():
     graphs = {"xla_gpu_graph_min_graph_size": 1}
     attention = jax.jit(functools.partial(decode_attention, implementation="kernel"), compiler_options=graphs)
@@ -261,7 +243,7 @@ def test_no_state_passes_between_calls_graphs_or_threads():
         assert all(pool.map(repeats, [0, 1]))
 
 
-@pytest.mark.gpu
+@pytest.mark.usefixtures("each_kernel")
 def test_a_second_gpu_gives_the_same_bits():
     if jax.local_device_count() < 2:
         pytest.skip("needs two GPUs")

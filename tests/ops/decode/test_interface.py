@@ -22,7 +22,6 @@ from tests.ops.decode.cases import (
     assert_output,
     inputs,
     normal,
-    on_both,
     rope_tables,
 )
 
@@ -36,6 +35,8 @@ CALL = {
     "page_table": [[0, 1], [2, 3]],
 }
 LAYERED = KVCache(POOL[None], POOL[None])
+LATENT = KVCache(POOL, None, value_dim=48)
+PACKED = {name: CALL[name][0] for name in ("query", "key", "value")} | {"query_starts": [0, 1, 3]}
 
 
 @pytest.mark.parametrize(
@@ -74,6 +75,23 @@ LAYERED = KVCache(POOL[None], POOL[None])
         ({"num_splits": 1.5}, TypeError, "num_splits"),
         ({"rope": np.ones((9, 4))}, TypeError, "rope must be a pair"),
         ({"rope": rope_tables(9, 66)}, ValueError, "R at most H = 64"),
+        ({"positions": [1, 2]}, ValueError, r"positions must have shape \[2, 3\]"),
+        (
+            {"query_starts": [0, 1, 2]},
+            ValueError,
+            r"with query_starts, query must have shape \[tokens, N, H\]",
+        ),
+        (PACKED | {"query_lengths": [1, 1]}, ValueError, "query_starts and query_lengths cannot"),
+        (PACKED | {"draft_mask": [[True]]}, ValueError, "query_starts and draft_mask cannot"),
+        (PACKED | {"query_starts": []}, ValueError, "query_starts must have .* at least one entry"),
+        (PACKED | {"query_starts": [0.0, 1.0, 2.0]}, TypeError, "query_starts must hold integers"),
+        (PACKED | {"query_starts": [0, 3]}, ValueError, r"lengths must have shape \[1\]"),
+        ({"value": None}, TypeError, "only a latent cache takes None"),
+        ({"cache": LATENT}, ValueError, "value must be None"),
+        ({"cache": LATENT, "value": None, "rope": rope_tables(9, 18)}, ValueError, "H - value_dim = 16"),
+        ({"cache": KVCache(POOL, None)}, TypeError, "got None, which needs value_dim"),
+        ({"cache": KVCache(POOL, POOL, value_dim=8)}, ValueError, "v and v_scale must be None"),
+        ({"cache": KVCache(POOL, None, value_dim=65)}, ValueError, "value_dim must be at most the keys' 64"),
         ({"rope_style": "llama"}, ValueError, "rope_style"),
         ({"implementation": "cudnn"}, ValueError, "implementation must be"),
     ],
@@ -121,9 +139,12 @@ def test_a_forgotten_page_table_warns(operation, monkeypatch):
         (Case(dtype=F32), "the query is float32"),
         (Case(cache_dtype=F32), "the cache is float32"),
         (Case(dtype=F16, cache_dtype=BF16), "a float16 query"),
-        (Case(dim=80), "the head dimension is 80"),
+        (Case(dim=72), "the head dimension is 72, not a multiple of 16"),
+        (Case(dim=512, cache_dtype=FP8), "a float8_e4m3fn cache needs .* bytes of shared memory"),
+        (Case(dim=576, value_dim=520), "a value has 520 numbers"),
+        (Case(dim=80, cache_dtype=F16), "the cache is float16, not bfloat16 like the query"),
+        (Case(dim=80, page_size=12), "the page size is 12"),
         (Case(page_size=4), "the page size is 4"),
-        (Case(tokens=65, mask="tree"), "draft_mask covers 65 tokens"),
     ],
     ids=str,
 )
@@ -207,7 +228,6 @@ def test_asking_for_a_gradient_points_to_attention(transform, implementation):
         jax.eval_shape(transform(loss), 1.0)
 
 
-@on_both
 @pytest.mark.parametrize(
     "batch, tokens, pages, width", [(0, 1, 4, 2), (2, 0, 4, 2), (2, 1, 0, 2), (2, 1, 4, 0)]
 )
@@ -223,7 +243,6 @@ def test_empty_axes(implementation, batch, tokens, pages, width):
     assert after.append(query, query, slots, table).move(slots, slots, table).k.shape == cache.k.shape
 
 
-@on_both
 @pytest.mark.parametrize("x64", [False, True])
 def test_any_integer_type_and_no_token_axis(implementation, x64):
     query, cache, lengths, table, _ = inputs(Case(lengths=(100, 100, 100)))
@@ -245,7 +264,6 @@ def test_any_integer_type_and_no_token_axis(implementation, x64):
                 np.testing.assert_array_equal(np.asarray(result), np.asarray(with_axis)[:, 0], strict=True)
 
 
-@on_both
 def test_a_step_with_x64(implementation):
     query, cache, lengths, table, options = inputs(
         Case(heads=2, tokens=3, mask="tree", window=9, sinks=F32, scaled=True)
@@ -260,7 +278,6 @@ def test_a_step_with_x64(implementation):
         np.testing.assert_array_equal(oracle.wide(result), oracle.wide(wanted))
 
 
-@on_both
 def test_generation_in_a_scan_equals_causal_attention(implementation):
     """Layers in an inner scan, tokens in an outer one, with the cache carried."""
     layers, length, rng = 3, 40, np.random.default_rng(0)
@@ -292,7 +309,6 @@ def test_generation_in_a_scan_equals_causal_attention(implementation):
     assert_output(outputs, exact, plain)
 
 
-@on_both
 def test_speculation_keeps_the_accepted_branch(implementation):
     """Of the tree 0 -> {1, 2}, 2 -> 3, accepting 0, 2, 3 is as if just those had been decoded."""
     rng, accepted = np.random.default_rng(0), [0, 2, 3]

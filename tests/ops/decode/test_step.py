@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.ops.decode.cases import BF16, F16, F32, FP8, INT8, Case, check_step, on_both, rope_tables
+from tests.ops.decode.cases import BF16, F16, F32, FP8, INT8, Case, check_step, rope_tables
 
 STEPS = [
     (Case(), None, "neox"),
@@ -23,7 +23,6 @@ STEPS = [
 ]
 
 
-@on_both
 @pytest.mark.parametrize("case, rope, style", STEPS, ids=[str(case) for case, *_ in STEPS])
 def test_step(case, rope, style, implementation):
     check_step(case, implementation, rope, style)
@@ -33,7 +32,7 @@ def test_float32():
     check_step(Case(dtype=F32, tokens=2, dim=20, page_size=5), "xla", rope_tables(400, 10))
 
 
-@pytest.mark.gpu
+@pytest.mark.usefixtures("each_kernel")
 @pytest.mark.parametrize("dim", [128, 256])
 def test_a_batch_that_fills_the_chip(dim):
     case = Case(lengths=tuple(range(1, 900, 9)), heads=16, kv_heads=4, dim=dim, tokens=2)

@@ -77,3 +77,21 @@ def test_inside_shard_map(kind):
     with jax.set_mesh(mesh):
         mapped = jax.shard_map(step, mesh=mesh, in_specs=specs, out_specs=specs[:3])
         assert_alike(jax.jit(mapped)(*shard(mesh, arrays, specs)), want)
+
+
+def packed_step(query, k, v, starts):
+    new = query.reshape(len(query), -1, 2, 64)[:, :, 0]
+    output, cache = decode_step(query, new, -new, KVCache(k, v), LENGTHS, TABLE, query_starts=starts)
+    return output, *cache.read(LENGTHS[:, None] - 1, TABLE)
+
+
+@each_mesh
+def test_a_packed_batch_is_divided_by_heads(kind):
+    specs = [P(None, "model"), *[P(None, None, "model")] * 2, P()]
+    assert not run_sharded(packed_step, kind, (QUERY, *pools(8, 16), np.int32([0, 2, 2, 3, 3])), specs)[1]
+
+
+@each_mesh
+def test_the_heads_of_a_latent_cache_are_divided(kind):
+    attend = lambda query, k: decode_attention(query, KVCache(k, None, value_dim=48), LENGTHS, TABLE)
+    assert not run_sharded(attend, kind, (QUERY, pools(8, 16, heads=1)[0]), [HEADS, P()])[1]

@@ -104,6 +104,13 @@ def step(query, key, pool, scale, lengths, table, mask, sinks, cos, **how):
     )
 
 
+def packed_latent_step(query, key, pool, starts, lengths, table, sinks, cos, **how):
+    options = {"query_starts": jnp.append(starts, np.uint8(9)), "sinks": sinks, "local_window_size": 9}
+    cache = KVCache(pool, None, F16(0.5), value_dim=32)
+    output, cache = decode_step(query, key, None, cache, lengths, table, rope=(cos, cos), **options, **how)
+    return output, cache.read(table, table)
+
+
 def contiguous(query, pool, lengths, **how):
     return decode_attention(query, KVCache(pool, pool, layout="HND"), lengths, **how)
 
@@ -140,6 +147,19 @@ CALLS = {
         [
             *[(BF16, "b, t, 4, 64"), (BF16, "b, t, 2, 64"), (jnp.int8, "2, n, 8, 2, 64"), (BF16, "2, 2")],
             *[(np.uint8, "b"), (np.int16, "b, m"), (bool, "t, t"), (BF16, "4"), (F32, "k, 16")],
+        ],
+    ),
+    "packed and latent": (
+        packed_latent_step,
+        [
+            *[
+                (BF16, "k, 4, 64"),
+                (BF16, "k, 1, 64"),
+                (jnp.int8, "n, 8, 1, 64"),
+                (np.uint8, "b"),
+                (np.int16, "b"),
+            ],
+            *[(np.int16, "b, m"), (BF16, "4"), (F32, "t, 16")],
         ],
     ),
     "decode_attention": (contiguous, [(F16, "b, 4, 64"), (F16, "b, 2, n, 64"), (np.int32, "b")]),

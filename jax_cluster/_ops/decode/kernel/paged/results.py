@@ -93,7 +93,8 @@ class Output:
         @pl.when(column == 0)
         def _() -> None:
             ptx.store_entries(
-                self.residual, *(across(y, STRIP) for y in (rows, statistics.residual(self.unit, sinks, in_kernel=True)))
+                self.residual,
+                *(across(y, STRIP) for y in (rows, statistics.residual(self.unit, sinks, in_kernel=True))),
             )
 
 

@@ -10,25 +10,19 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jax_cluster._ops.attention.kernel.mask import Spans
 from jax_cluster._ops.decode.kernel.paged.plan import Plan, fixed_parts, most_steps, most_tiles
 from jax_cluster._ops.decode.kernel.paged.sequences import Sequences
 from jax_cluster._ops.decode.operands import Operands, Options
-from jax_cluster._ops.decode.packed import run_of
 from jax_cluster._pipeline.roles import BLOCK
 from jax_cluster._runtime.hardware import target_device
 from jax_cluster.primitives.scalar import Index, unsigned_divmod
 from jax_cluster.primitives.smem import Ref
 
-_TRIED_PARTS = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64], np.int32)  # Of the longest sequence.
-_PARTIALS_PER_BLOCK = 2
-# In steps.
-_SHORTEST_PART = 4
-_ITEM_OVERHEAD = 1.0
-_MERGE_OVERHEAD, _MERGE_PER_PART = 2.0, 0.5
+_SHORTEST_PART = 4  # In steps.
+_STEPS_TO_MERGE_A_PART = 0.5
 
 
 class Item(NamedTuple):
@@ -74,13 +68,13 @@ class Schedule:
     """
 
     fields: Ref  # [item, field]
-    total: Ref  # [1]
+    starts: Ref  # Its last entry is the number of items. Slicing that out would cost a kernel.
     blocks: int = dataclasses.field(metadata={"static": True})
     most_partials: int = dataclasses.field(metadata={"static": True})
 
     @property
     def count(self) -> jax.Array:
-        waves, rest = unsigned_divmod(self.total[0], self.blocks)
+        waves, rest = unsigned_divmod(self.starts[self.starts.shape[0] - 1], self.blocks)
         return waves + (self._place_in(waves) < rest).astype(jnp.int32)
 
     def __getitem__(self, work_index: Index) -> Work:
@@ -102,23 +96,20 @@ def schedule(x: Operands, options: Options, plan: Plan, sequences: Sequences) ->
     head_tiles, sm_count = x.query.shape[2] // plan.rows.heads, target_device().sm_count
     tiles = head_tiles * _cdiv(sequences.tokens, plan.rows.tokens)
     steps = jnp.where(tiles > 0, _most_steps_of_a_tile(sequences, plan), 0)
-    if options.num_splits is None and most_steps(x, options, plan) > _SHORTEST_PART:
-        most_partials = min(_PARTIALS_PER_BLOCK * sm_count, most_tiles(x, plan) * int(_TRIED_PARTS[-1]))
-        parts, most_items = (
-            _best_parts(tiles, steps, sm_count, most_partials),
-            most_tiles(x, plan) + most_partials,
-        )
+    if options.num_splits is None and most_steps(x, options, plan) >= 2 * _SHORTEST_PART:
+        parts, most_partials = _fair_parts(tiles, steps, sm_count), sm_count
+        most_items = most_tiles(x, plan) + most_partials
     else:
         count = fixed_parts(x, options, plan)
         parts, most_items = jnp.full_like(tiles, count), most_tiles(x, plan) * count
         most_partials = most_items if count > 1 else 0
 
-    order = jnp.argsort(-steps, stable=True)
-    sizes = (tiles * parts)[order]
-    ends, numbers = jnp.cumsum(sizes), jnp.arange(most_items)
-    rank = run_of(numbers, ends)
-    sequence, is_real = order[rank], numbers < ends[-1]
-    within = jnp.where(is_real, numbers - (ends - sizes)[rank], 0)
+    starts = _longest_first(tiles * parts, steps)
+    numbers = jnp.arange(most_items)
+    place = numbers[:, None] - starts[:-1]
+    sequence = jnp.where((place >= 0) & (place < tiles * parts), jnp.arange(len(steps)), 0).sum(axis=1)
+    is_real = numbers < starts[-1]
+    within = jnp.where(is_real, numbers - starts[sequence], 0)
     own = jax.tree.map(lambda y: y[sequence], sequences)
     item_parts = jnp.where(is_real, parts[sequence], 1)
 
@@ -148,7 +139,7 @@ def schedule(x: Operands, options: Options, plan: Plan, sequences: Sequences) ->
         has_holes=own.has_holes.astype(jnp.int32),
     )
     return Schedule(
-        jnp.stack(jax.tree.leaves(items), axis=1), ends[-1:], min(sm_count, most_items), most_partials
+        jnp.stack(jax.tree.leaves(items), axis=1), starts, min(sm_count, most_items), most_partials
     )
 
 
@@ -157,17 +148,19 @@ def _most_steps_of_a_tile(sequences: Sequences, plan: Plan) -> jax.Array:
     return jnp.minimum(whole, sequences.window // plan.key_tile + _cdiv(plan.rows.tokens, plan.key_tile) + 1)
 
 
-def _best_parts(tiles: jax.Array, steps: jax.Array, blocks: int, most_partials: int) -> jax.Array:
-    """For each sequence. Of some limits on a part's steps, it takes the one with which the last block ends first."""
-    limits = jnp.maximum(_cdiv(steps.max(), _TRIED_PARTS), _SHORTEST_PART)
-    parts = jnp.maximum(_cdiv(steps, limits[:, None]), 1)  # [limit, sequence]
-    sizes = tiles.astype(jnp.float32) * parts
-    items, partials = sizes.sum(axis=1), jnp.where(parts > 1, sizes, 0).sum(axis=1)
-    mean_steps = (tiles.astype(jnp.float32) * steps).sum() / jnp.maximum(items, 1)
-    waves, most_parts = jnp.ceil(items / blocks), parts.max(axis=1)
-    time = _cdiv(steps.max(), most_parts) + (waves - 1) * mean_steps + waves * _ITEM_OVERHEAD
-    time += jnp.where(partials > 0, _MERGE_OVERHEAD + _MERGE_PER_PART * most_parts, 0)
-    return parts[jnp.argmin(jnp.where(partials <= most_partials, time, jnp.inf))]
+def _fair_parts(tiles: jax.Array, steps: jax.Array, blocks: int) -> jax.Array:
+    """A part for each whole share of a block in a tile's steps, so there are no more partial results than blocks."""
+    steps = steps.astype(jnp.float32)
+    shares = steps * (blocks + 0.5) / jnp.maximum((tiles * steps).sum(), 1)  # The half outweighs rounding.
+    worthwhile = jnp.minimum(steps / _SHORTEST_PART, jnp.sqrt(steps / _STEPS_TO_MERGE_A_PART))
+    return jnp.maximum(jnp.minimum(shares, worthwhile).astype(jnp.int32), 1)
+
+
+def _longest_first(sizes: jax.Array, steps: jax.Array) -> jax.Array:
+    """The number of each sequence's first item, and then of all. Sorting would take more kernels."""
+    own_steps, index = jnp.append(steps, -1)[:, None], jnp.arange(len(steps) + 1)
+    comes_before = (steps > own_steps) | ((steps == own_steps) & (index[:-1] < index[:, None]))
+    return jnp.where(comes_before, sizes, 0).sum(axis=1)
 
 
 def _spans(own: Sequences, offset: jax.Array, tokens: jax.Array, plan: Plan, *, has_drafts: bool) -> Spans:
@@ -194,6 +187,6 @@ def _part_of(spans: Spans, part: jax.Array, parts: jax.Array) -> Spans:
     return spans._replace(start=start, stop=stop)
 
 
-def _cdiv(size: Index, unit: Index | np.ndarray) -> jax.Array:
+def _cdiv(size: Index, unit: Index) -> jax.Array:
     """Adding `unit - 1` first could overflow."""
     return -jnp.floor_divide(-size, unit)

@@ -1,0 +1,24 @@
+import pytest
+
+from jax_cluster._ops.decode.kernel import call as xqa
+
+_KERNELS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("xqa", "paged")]
+
+
+@pytest.fixture
+def paged_kernel(monkeypatch):
+    """Leaves XQA only the caches of another 16-bit type than the query's, which the paged kernel refuses."""
+    monkeypatch.setattr(xqa, "covers", lambda x: x.k.dtype != x.query.dtype and x.k.dtype.itemsize == 2)
+
+
+@pytest.fixture(params=_KERNELS)
+def each_kernel(request):
+    if request.param == "paged":
+        request.getfixturevalue("paged_kernel")
+
+
+@pytest.fixture(params=["xla", *_KERNELS])
+def implementation(request):
+    if request.param == "paged":
+        request.getfixturevalue("paged_kernel")
+    return "xla" if request.param == "xla" else "kernel"
