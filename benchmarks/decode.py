@@ -137,7 +137,8 @@ def our_step(shape: Shape, compiler_options: dict[str, Any] | None = None) -> Co
 def read_ceiling(cache: KVCache) -> Contender:
     """XLA's row sums of the same bytes."""
     return timer.compiled(
-        lambda *pools: sum(x.reshape(-1, 8192).sum(1, jnp.float32) for x in pools), cache.k, cache.v
+        lambda *pools: sum(x.reshape(-1, 8192).sum(1, jnp.float32) for x in pools),
+        *jax.tree.leaves((cache.k, cache.v)),
     )
 
 
@@ -283,6 +284,15 @@ TABLES = {
 }
 
 
+def best_of_each_family(microseconds: dict[str, float]) -> dict[str, float]:
+    """FA3 counts at its best splits: "FA3/1" and "FA3/2" become "FA3"."""
+    best: dict[str, float] = {}
+    for name, time in microseconds.items():
+        family = name.partition("/")[0]
+        best[family] = min(time, best.get(family, time))
+    return best
+
+
 def run(
     title: str, row: Callable[[Shape], dict[str, Contender]], shapes: dict[str, Shape], rounds: int
 ) -> None:
@@ -291,11 +301,7 @@ def run(
     contenders = {f"{label}|{name}": contender for label in rows for name, contender in rows[label].items()}
     measured = timer.microseconds(contenders, rounds=rounds)
     for label, shape in shapes.items():
-        times: dict[str, float] = {}
-        for name in rows[label]:
-            # FA3 counts at its best splits.
-            family, time = name.partition("/")[0], measured[f"{label}|{name}"]
-            times[family] = min(time, times.get(family, time))
+        times = best_of_each_family({name: measured[f"{label}|{name}"] for name in rows[label]})
         results.record("decode", title, label, times, bytes=shape.bytes)
 
 

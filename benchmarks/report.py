@@ -19,6 +19,7 @@ OPERATIONS = (
     "experts",
     "loss",
     "decode",
+    "serving",
     "model",
     "model_memory",
     "im2col",

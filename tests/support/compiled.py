@@ -96,14 +96,18 @@ class KernelReport:
 
 def kernel_reports(fn, *args):
     """A report on each Pallas kernel in `fn`. XLA compiles a kernel once a process, so ask once for each."""
+    return compiled_with_reports(fn, *args)[1]
+
+
+def compiled_with_reports(fn, *args, **jit_options):
     with tempfile.TemporaryDirectory() as name:
         folder = pathlib.Path(name)
-        lowered = lower_for_h100(fn, *args)
+        lowered = lower_for_h100(fn, *args, **jit_options)
         with _ptx_dumped_to(folder / "dump"):
-            lowered.compile()
+            program = lowered.compile()
         sources = re.split(r"(?m)^(?=\.version )", (folder / "dump").read_text())[1:]
         assert sources, "no Pallas kernel was compiled"
-        return [_assemble(ptx, folder) for ptx in sources]
+        return program, [_assemble(ptx, folder) for ptx in sources]
 
 
 @contextlib.contextmanager
@@ -137,3 +141,9 @@ def _assemble(ptx, folder):
         ptx=ptx,
         sass=subprocess.check_output([cuda_tool("nvdisasm"), "-c", cubin], text=True),
     )
+
+
+def assert_pipelined(name, report):
+    assert "HGMMA" in report.sass and "UTMALDG" in report.sass, name
+    assert not report.serialized and "C7517" not in report.log, report.log  # C7517: ptxas added a wait.
+    assert {step.groups_running_at_release for step in report.steps()} == {0}, name

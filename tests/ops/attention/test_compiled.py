@@ -10,7 +10,7 @@ import pytest
 from jax_cluster import AttentionConfig, dot_product_attention
 from tests.ops.attention import cases
 from tests.ops.attention.cases import Case
-from tests.support.compiled import compile_for_h100, kernel_reports, lower_for_h100
+from tests.support.compiled import assert_pipelined, compile_for_h100, kernel_reports, lower_for_h100
 
 MOST_SPILLED_BYTES = (
     128  # The backward kernel for narrow heads keeps some loop-invariant addresses in memory.
@@ -39,12 +39,6 @@ def tokens(B, T, N, K, H, S=None):
 
 def by_name(reports):
     return {re.sub(r"^jax_cluster_attention_|_mosaic_gpu_kernel$", "", r.name): r for r in reports}
-
-
-def assert_pipelined(name, report):
-    assert "HGMMA" in report.sass and "UTMALDG" in report.sass, name
-    assert not report.serialized and "C7517" not in report.log, report.log  # C7517: ptxas added a wait.
-    assert {step.groups_running_at_release for step in report.steps()} == {0}, name
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,14 @@ import pytest
 from jax_cluster import KVCache, decode_attention, decode_step
 from jax_cluster._runtime import dispatch
 from tests.ops.decode.cases import BF16, F32, FP8
-from tests.support.compiled import compile_for_h100, cuda_tool, lower_for_h100
+from tests.support.compiled import (
+    assert_pipelined,
+    compile_for_h100,
+    compiled_with_reports,
+    cuda_tool,
+    kernel_reports,
+    lower_for_h100,
+)
 
 FFI = pathlib.Path(__file__).parents[3] / "ffi"
 EXTENSION = importlib.util.find_spec("jax_cluster._ext")
@@ -127,3 +134,33 @@ def test_the_fallback_does_not_copy_the_keys_for_few_rows():
     attend = functools.partial(decode_attention, implementation="xla")
     program = compile_for_h100(attend, shaped(8, 32, 128), cache, *indices)
     assert program.memory_analysis().temp_size_in_bytes < 1.5 * cache.v.size * cache.v.dtype.itemsize
+
+
+def test_a_packed_step_in_a_scan_is_pipelined_and_needs_little_memory(monkeypatch):
+    monkeypatch.setattr(dispatch, "_machine_obstacle", lambda: None)
+
+    def layers(cache, query, key, lengths, table, starts, cos):
+        def layer(carry, index):
+            options = {"layer": index, "query_starts": starts, "rope": (cos, cos), "implementation": "kernel"}
+            return decode_step(carry[0], key, key, carry[1], lengths, table, **options), None
+
+        return jax.lax.scan(layer, (query, cache), jnp.arange(32))[0]
+
+    cache = jax.eval_shape(lambda: KVCache.zeros(8192, 16, 8, 128, BF16, layers=32))
+    indices = [shaped(*shape, dtype=jnp.int32) for shape in ((64,), (64, 8192), (65,))]
+    arguments = cache, shaped(512, 32, 128), shaped(512, 8, 128), *indices, shaped(4096, 64, dtype=F32)
+    program, reports = compiled_with_reports(layers, *arguments, donate_argnums=0)
+    (kernel,) = (report for report in reports if "paged_128x128" in report.name)
+    assert_pipelined("paged", kernel)
+    assert len(reports) == 2 and not any(report.spilled_bytes for report in reports)
+    memory = program.memory_analysis()
+    assert memory.alias_size_in_bytes == 2 * 2 * cache.k.size and memory.temp_size_in_bytes < 32 << 20
+
+
+def test_the_latent_kernel_waits_for_its_products():
+    cache = jax.eval_shape(lambda: KVCache.zeros(64, 64, 1, 576, BF16, value_dim=512))
+    attend = functools.partial(decode_attention, num_splits=1, implementation="kernel")
+    indices = shaped(4, dtype=jnp.int32), shaped(4, 16, dtype=jnp.int32)
+    (kernel,) = kernel_reports(attend, shaped(4, 128, 576), cache, *indices)
+    assert_pipelined("latent", kernel)
+    assert not kernel.spilled_bytes

@@ -1,6 +1,6 @@
 """The consumers for latent caches, and for values of more than 256 numbers, which no warpgroup could hold.
 
-As in FlashMLA (Li and Liu, 2025), two warpgroups have the same 64 rows and half of the output's columns each. The
+As in DeepSeek's FlashMLA, two warpgroups have the same 64 rows and half of the output's columns each. The
 leader makes a tile's weights, and hands them to the follower through shared memory. A latent cache's tile serves as
 both keys and values, so it is read once.
 """
