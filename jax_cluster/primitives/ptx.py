@@ -280,6 +280,11 @@ def _order_memory(instructions: str) -> None:
     emit()
 
 
+def finish_loads() -> None:
+    """Keeps earlier loads before a later arrival on a barrier, even if their values are used only long after."""
+    _order_memory("")
+
+
 def cluster_fence() -> None:
     """Orders this warpgroup's earlier reads and writes before its later ones, as the whole cluster sees them."""
     _order_memory("fence.acq_rel.cluster;")

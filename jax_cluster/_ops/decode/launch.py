@@ -29,6 +29,14 @@ def _paged_obstacle(x: Operands, options: Options) -> str | None:
     return plan.obstacle(x, options)
 
 
+def _untried_obstacle(x: Operands, options: Options) -> str:
+    """Programs that make such calls work on XLA, and must not be the first to run a kernel."""
+    untried = (
+        'the call needs the paged kernel, which has not yet run on a GPU; implementation="kernel" selects it'
+    )
+    return _paged_obstacle(x, options) or untried
+
+
 _XQA = Launch(
     kernel=xqa.decode,
     definition=reference.decode,
@@ -44,6 +52,8 @@ def decode(options: Options, implementation: Implementation, x: Operands) -> Res
     launch, backend, obstacle = _XQA, CUDA, xqa.obstacle
     if is_planned and not xqa.covers(x):
         launch, backend, obstacle = _PAGED, PALLAS, _paged_obstacle
+        if implementation is None and x.query_starts is None and x.v is not None:
+            obstacle = _untried_obstacle
     kernel = backend.unless(
         lambda: None if is_empty(x, options) else symbolic_obstacle(x) or obstacle(x, options)
     )

@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 
 from jax_cluster import KVCache, decode_attention, decode_step
+from jax_cluster._ops.decode import launch
+from jax_cluster._ops.decode.operands import Results
 from jax_cluster._runtime import dispatch, extension
 from tests.ops.decode import oracle
 from tests.ops.decode.cases import (
@@ -152,6 +154,15 @@ def test_what_the_kernel_lacks_is_named(case, cause):
     *arguments, options = inputs(case)
     with pytest.raises(ValueError, match=cause):
         decode_attention(*arguments, **options, implementation="kernel")
+
+
+@pytest.mark.parametrize("value_dim, backend", [(None, "xla"), (64, "kernel")])
+def test_by_default_the_paged_kernel_takes_no_call_that_ran_on_xla_before(value_dim, backend, monkeypatch):
+    monkeypatch.setattr(dispatch, "_machine_obstacle", lambda: None)
+    monkeypatch.setattr(launch, "_run", lambda *_: Results(np.zeros((3, 1, 8, 1)), None))
+    with dispatch.recorded_decisions() as decisions, warnings.catch_warnings(action="ignore"):
+        decode_attention(*inputs(Case(dim=80, value_dim=value_dim))[:4])
+    assert [decision.backend for decision in decisions] == [backend]
 
 
 def shaped(*shape, dtype=BF16):

@@ -19,7 +19,9 @@ from jax_cluster._runtime.hardware import target_device
 
 _MOST_OUTPUT_COLUMNS = 256  # Of one warpgroup: half of its registers.
 _BARRIER_BYTES = 1024
-_HANDOVER_BYTES = 2 * ROWS * ROWS + 1024  # A tile of weights, and its rows' statistics.
+_HANDOVER_BYTES = (
+    2 * ROWS * ROWS + 2 * 1024
+)  # A tile of weights, and its rows' two statistics, which are padded.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

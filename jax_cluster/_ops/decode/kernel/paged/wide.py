@@ -31,6 +31,7 @@ from jax_cluster._pipeline.registers import (
     with_accumulators,
     write,
 )
+from jax_cluster.primitives import ptx
 from jax_cluster.primitives.open_ring import OpenRing
 from jax_cluster.primitives.ring import RingBarriers
 from jax_cluster.primitives.scalar import opaque_zero
@@ -163,5 +164,6 @@ class _Consumer:
         self.ring.wait(step.number)
         weights = plgpu.load(self.handover.weights, layout=MATRIX)
         after = Statistics(*(read(ref, PER_ROW) for ref in self.handover.statistics))
+        ptx.finish_loads()
         self.ring.release(step.number)
         return weights, after
