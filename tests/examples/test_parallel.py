@@ -76,6 +76,7 @@ def test_eight_devices(start, on_one_device):
     np.testing.assert_allclose(losses(start(8, "--tensor 2 --context 2")), on_one_device, rtol=2**-8)
 
 
+@pytest.mark.slow
 def test_a_ring_through_two_processes(start, on_one_device):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
@@ -90,6 +91,7 @@ def test_a_mesh_that_does_not_fit_is_refused(start):
     assert process.returncode == 2
 
 
+@pytest.mark.slow
 def test_the_manuals_command_trains_a_tiny_model():
     page = (EXAMPLES.parent / "docs/sharding.md").read_text().replace("\\\n", "")
     (command,) = [line for line in page.splitlines() if "python examples/train_parallel.py" in line]

@@ -44,6 +44,7 @@ def test_the_tutorial_builds_and_loads(tmp_path):
     assert (tmp_path / "libnormalize.so").is_file()
 
 
+@pytest.mark.slow
 def test_the_tutorial_says_that_it_needs_a_hopper(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     with pytest.raises(AssertionError, match="running it needs a Hopper GPU, and the device is cpu"):

@@ -77,6 +77,7 @@ def test_the_softmax_runs_under_the_output_product():
     assert all(code.count("MUFU.EX2") >= 8 for code in under_product)
 
 
+@pytest.mark.slow
 def test_every_option_at_once():
     case = Case(
         T=333,

@@ -11,6 +11,7 @@ from jax_cluster._runtime import hardware
 from tests.ops.attention import cases
 from tests.ops.attention.cases import Case
 from tests.ops.attention.interpreter import interpreted
+from tests.support.marks import with_slow
 
 CASES = {
     "causal_ragged_grouped": Case(B=1, T=200, N=4, K=1, causal=True),
@@ -45,7 +46,12 @@ def small_chip(monkeypatch):
     jax.clear_caches()  # Traced kernels hold the number of SMs.
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name",
+    with_slow(
+        CASES, "causal_h64", "traced_band", "left_padding_traced_scale", "broadcast_mask_negative_scale"
+    ),
+)
 def test_kernels(name):
     cases.check(CASES[name], run=interpreted)
 

@@ -14,7 +14,11 @@ from tests.ops.moe.cases import CASES, Case, random_case
 from tests.support.interpreter import interpreted
 
 
-@pytest.mark.parametrize("case", [*CASES, *(random_case(seed, largest=90) for seed in range(2))], ids=str)
+@pytest.mark.parametrize(
+    "case",
+    [*CASES, random_case(0, largest=90), pytest.param(random_case(1, largest=90), marks=pytest.mark.slow)],
+    ids=str,
+)
 def test_accuracy(case, implementation):
     case.check(implementation=implementation)
 

@@ -9,6 +9,7 @@ import pytest
 from jax_cluster import moe_mlp, ragged_dot
 from tests.ops.matmul.test_compiled import of
 from tests.support.compiled import compile_for_h100, kernel_reports
+from tests.support.marks import with_slow
 
 
 def both_passes(function, integers=1):
@@ -42,7 +43,7 @@ PROGRAMS = {
 }
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("name", with_slow(PROGRAMS, "the layer"))
 def test_machine_code(name):
     for report in kernel_reports(*PROGRAMS[name]):
         assert report.name.startswith(("jax_cluster_ragged_dot_", "jax_cluster_moe_mlp_"))

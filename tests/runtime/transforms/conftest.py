@@ -4,6 +4,15 @@ import pytest
 from jax_cluster._runtime import dispatch
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """On an Auto mesh XLA divides a definition by itself, so those cases test the least of our code."""
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if "path" in parameters and (parameters["path"], parameters.get("kind")) == ("xla_path", "auto"):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture
 def kernel_path_on_cpu(monkeypatch):
     """Sends calls down the kernels' path, rules and all. On CPU devices each launch ends in its definition."""

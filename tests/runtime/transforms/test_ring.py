@@ -113,6 +113,7 @@ def test_the_kernels_path(name, layout, kernel_path_on_cpu):
 
 
 @pytest.mark.parametrize("name", ["everything", "left_padding"])
+@pytest.mark.slow
 def test_the_xla_path(name):
     check(CASES[name], "zigzag", "xla")
 

@@ -111,7 +111,10 @@ def layer_specs(tokens, experts=None, hidden=None):
 @each_mesh
 @pytest.mark.parametrize(
     "specs",
-    [layer_specs(P("data"), "model"), layer_specs(P("model", "data"), "model", "data")],
+    [
+        layer_specs(P("data"), "model"),
+        pytest.param(layer_specs(P("model", "data"), "model", "data"), marks=pytest.mark.slow),
+    ],
     ids=["tokens and experts", "tokens on the axes of the experts and the hidden width"],
 )
 def test_moe_mlp(kind, specs):
