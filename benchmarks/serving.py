@@ -1,7 +1,6 @@
 """Times prompts, drafts, mixed batches and latent caches: `python -m benchmarks.serving [table ...]`."""
 
 import dataclasses
-import functools
 import importlib.util
 import os
 from collections.abc import Callable
@@ -127,10 +126,7 @@ def prepare(title: str, row: Row, rounds: int) -> Callable[[], None]:
 
 
 def main() -> None:
-    args = timer.parser(__doc__, TABLES).parse_args()
-    tables = [TABLES[name] for name in args.tables or TABLES]
-    jobs = [functools.partial(prepare, title, row, args.rounds) for title, rows in tables for row in rows]
-    timer.in_waves(jobs, args.processes)
+    timer.run_tables(timer.parser(__doc__, TABLES).parse_args(), TABLES, prepare)
 
 
 if __name__ == "__main__":

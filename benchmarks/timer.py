@@ -3,6 +3,7 @@
 import argparse
 import collections
 import contextlib
+import functools
 import itertools
 import multiprocessing
 import os
@@ -39,6 +40,17 @@ def parser(description: str, tables: Iterable[str]) -> argparse.ArgumentParser:
     flags.add_argument("--rounds", type=int, default=5)
     flags.add_argument("--processes", type=int, default=4, help="that compile side by side")
     return flags
+
+
+def run_tables[Row](
+    flags: argparse.Namespace,
+    tables: dict[str, tuple[str, list[Row]]],
+    prepare: Callable[[str, Row, int], Callable[[], None]],
+) -> None:
+    """Runs `prepare(title, row, rounds)` as a job, for each row of the tables that the `flags` name."""
+    chosen = [tables[name] for name in flags.tables or tables]
+    jobs = [functools.partial(prepare, title, row, flags.rounds) for title, rows in chosen for row in rows]
+    in_waves(jobs, flags.processes)
 
 
 def in_waves(jobs: Sequence[Job], processes: int) -> None:

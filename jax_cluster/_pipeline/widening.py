@@ -24,22 +24,22 @@ class WidenedStream(Stream):
         return 1
 
 
-def widen(narrow: Pipeline, wide: Pipeline, step: Index) -> None:
-    """As the one consumer of `narrow`, whose stream `is_read_by_threads`, produces a step of `wide`."""
-    narrow.wait(step)
-    written = wide.acquire(step)
-    panels = wide.tiles.columns // PANEL
-    for block in range(wide.tiles.rows // ROWS):
+def widen(raw: Pipeline, widened: Pipeline, step: Index) -> None:
+    """As the one consumer of `raw`, whose stream `is_read_by_threads`, produces a step of `widened`."""
+    raw.wait(step)
+    written = widened.acquire(step)
+    panels = widened.tiles.columns // PANEL
+    for block in range(widened.tiles.rows // ROWS):
         for pair in range(pl.cdiv(panels, 2)):
             loaded = plgpu.load(
-                narrow.tiles.piece(narrow.slot(step), block, pair), layout=plgpu.Layout.WGMMA_UPCAST_2X
+                raw.tiles.piece(raw.slot(step), block, pair), layout=plgpu.Layout.WGMMA_UPCAST_2X
             )
             for panel, half in zip(range(2 * pair, panels), split_columns(loaded, PANEL), strict=False):
-                destination = wide.tiles.piece(wide.slot(step), block, panel)
+                destination = widened.tiles.piece(widened.slot(step), block, panel)
                 destination[...] = _converted(plgpu.layout_cast(half, MATRIX), destination.dtype)
     plgpu.commit_smem()
     plgpu.barrier_arrive(written)
-    narrow.release(step)
+    raw.release(step)
 
 
 def _converted(x: jax.Array, dtype: np.dtype) -> jax.Array:

@@ -111,7 +111,7 @@ def soft_cap(value: float | None, name: str = "logits_soft_cap") -> float | None
     return float(value)
 
 
-def cdiv(size: int, unit: int) -> int:
+def cdiv[Size: (int, jax.Array)](size: Size, unit: int) -> Size:
     """How many units cover `size`."""
     return -(-size // unit)
 

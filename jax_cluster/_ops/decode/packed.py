@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_cluster._ops.decode.operands import Operands
+from jax_cluster._runtime.arguments import cdiv
 from jax_cluster._runtime.transforms.signature import per_example
 
 _PER_EXAMPLE = ("layer", "k_scale", "v_scale", "scale", "window", "sinks", "out_scale")
@@ -27,7 +28,7 @@ class Packing:
 
     def token_owners(self) -> tuple[jax.Array, jax.Array]:
         """Each token's sequence, and its index among that one's new tokens, or -1 if it belongs to none."""
-        owners = run_of(self._tokens, self.starts + self.counts)
+        owners = _run_of(self._tokens, self.starts + self.counts)
         index = self._tokens - self.starts[owners]
         return owners, jnp.where((index >= 0) & (index < self.counts[owners]), index, -1)
 
@@ -37,7 +38,7 @@ class Packing:
         return jnp.where(index >= 0, (self.lengths - self.counts)[owners] + index, -1)
 
 
-def run_of(indices: jax.Array, ends: jax.Array) -> jax.Array:
+def _run_of(indices: jax.Array, ends: jax.Array) -> jax.Array:
     """For each index, the first of some consecutive runs that ends after it, or else the last."""
     return (ends[:-1] <= indices[:, None]).sum(axis=1, dtype=jnp.int32)
 
@@ -51,11 +52,11 @@ def in_chunks(
     of which there are at most twice as many, and each chunk is a sequence that ends with its last token.
     """
     packing, (sequences,) = Packing(x), x.lengths.shape[1:]
-    size, count = -(-x.query.shape[1] // sequences), packing.starts.shape[0]
-    chunk_counts = -(-packing.counts // size)
+    size, count = cdiv(x.query.shape[1], sequences), packing.starts.shape[0]
+    chunk_counts = cdiv(packing.counts, size)
     ends = jnp.cumsum(chunk_counts, dtype=jnp.int32)
     first_chunks, chunks = ends - chunk_counts, jnp.arange(2 * count, dtype=jnp.int32)
-    owners = run_of(chunks, ends)
+    owners = _run_of(chunks, ends)
     before = jnp.minimum((chunks - first_chunks[owners]) * size, packing.counts[owners])
     held = jnp.minimum(packing.counts[owners] - before, size)
     rows = (packing.starts[owners] + before)[:, None] + jnp.arange(size, dtype=jnp.int32)

@@ -157,7 +157,9 @@ def test_what_the_kernel_lacks_is_named(case, cause):
 
 
 @pytest.mark.parametrize("value_dim, backend", [(None, "xla"), (64, "kernel")])
-def test_by_default_the_paged_kernel_takes_no_call_that_ran_on_xla_before(value_dim, backend, monkeypatch):
+def test_by_default_the_paged_kernel_takes_latent_caches_but_not_other_head_sizes(
+    value_dim, backend, monkeypatch
+):
     monkeypatch.setattr(dispatch, "_machine_obstacle", lambda: None)
     monkeypatch.setattr(launch, "_run", lambda *_: Results(np.zeros((3, 1, 8, 1)), None))
     with dispatch.recorded_decisions() as decisions, warnings.catch_warnings(action="ignore"):

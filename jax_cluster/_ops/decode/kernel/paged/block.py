@@ -24,7 +24,7 @@ from jax_cluster.primitives.scalar import Index
 class Inputs(NamedTuple):
     query: Stream
     pools: Sequence[Stream]  # The keys, and the values unless the cache is latent.
-    narrow_pools: Sequence[Stream]  # Of an 8-bit cache, from which `pools` are widened.
+    raw_pools: Sequence[Stream]  # Of an 8-bit cache, from which `pools` are widened.
     schedule: Schedule
     mask: Mask
     scoring: Scoring
@@ -37,7 +37,7 @@ class Block(NamedTuple):
     partials: Partials | None
     queries: Pipeline
     pools: Sequence[Pipeline]
-    narrow_pools: Sequence[Pipeline]
+    raw_pools: Sequence[Pipeline]
 
     @property
     def pipelines(self) -> Pipelines:
@@ -45,7 +45,7 @@ class Block(NamedTuple):
 
     def producers(self) -> list[Callable[[], None]]:
         """Each is for a warp. That of an 8-bit cache is alone, and needs the whole warpgroup."""
-        if self.narrow_pools:
+        if self.raw_pools:
             return [self._load_and_widen]
         return [*(functools.partial(self._load_pool, pool) for pool in self.pools), self._load_queries]
 
@@ -68,13 +68,13 @@ class Block(NamedTuple):
             self._load_query(work_index)
 
             # A work item is widened to its end before the next one's queries wait for the consumers to finish it.
-            @pl.loop(-self.plan.narrow_stages, work.steps)
+            @pl.loop(-self.plan.raw_stages, work.steps)
             def _(i: jax.Array) -> None:
-                ahead = i + self.plan.narrow_stages
-                for narrow, wide in zip(self.narrow_pools, self.pools, strict=True):
-                    pl.when(i >= 0)(lambda: widen(narrow, wide, step + i))
+                ahead = i + self.plan.raw_stages
+                for raw, widened in zip(self.raw_pools, self.pools, strict=True):
+                    pl.when(i >= 0)(lambda: widen(raw, widened, step + i))
                     pl.when(ahead < work.steps)(
-                        lambda: narrow.fill(step + ahead, self._corner(work.read(), ahead))
+                        lambda: raw.fill(step + ahead, self._corner(work.read(), ahead))
                     )
 
         self.pools[0].close(self._for_each_work(load_work))
@@ -90,7 +90,7 @@ class Block(NamedTuple):
         return lax.fori_loop(0, self.inputs.schedule.count, one, jnp.int32(0))
 
     def _corner(self, item: Item, i: Index) -> Corner:
-        pool, tile = (self.inputs.narrow_pools or self.inputs.pools)[0], self.plan.key_tile
+        pool, tile = (self.inputs.raw_pools or self.inputs.pools)[0], self.plan.key_tile
         head = broadcast_index(pool.array, item.head, self.inputs.output.heads, axis=5 - pool.axes[0])
         slot = (item.spans.start + i) * tile
         return (

@@ -75,7 +75,7 @@ def _pool_streams(x: Operands, options: Options, plan: Plan) -> tuple[list[Strea
     pools = [(x.k, as_values(plan.key_width))]
     if x.v is not None:
         pools = [(x.k, panels(plan.key_width, x.query.dtype)), (x.v, as_values(plan.value_width))]
-    if not plan.narrow_stages:
+    if not plan.raw_stages:
         return [paged(pool, tile) for pool, tile in pools], []
     return [WidenedStream(None, tile) for _, tile in pools], [
         paged(pool, panels(round_up(tile.columns, 2 * PANEL), pool.dtype), is_read_by_threads=True)
@@ -92,10 +92,7 @@ def _scratch(plan: Plan, inputs: Inputs, dtype: jnp.dtype) -> list[Tree]:
             Pipeline.scratch([stream], stages=plan.stages, consumers=count)
             for stream, count in zip(inputs.pools, readers, strict=True)
         ],
-        [
-            Pipeline.scratch([stream], stages=plan.narrow_stages, consumers=1)
-            for stream in inputs.narrow_pools
-        ],
+        [Pipeline.scratch([stream], stages=plan.raw_stages, consumers=1) for stream in inputs.raw_pools],
         (wide if plan.is_wide else narrow).scratch(plan, dtype),
     ]
 
@@ -106,7 +103,7 @@ def _kernel(
     partials: Partials | None,
     queries: PipelineScratch,
     pools: Sequence[PipelineScratch],
-    narrow_pools: Sequence[PipelineScratch],
+    raw_pools: Sequence[PipelineScratch],
     of_consumers: Tree,
 ) -> None:
     block = Block(
@@ -117,7 +114,7 @@ def _kernel(
         [Pipeline([stream], scratch) for stream, scratch in zip(inputs.pools, pools, strict=True)],
         [
             Pipeline([stream], scratch, starts_free=True)
-            for stream, scratch in zip(inputs.narrow_pools, narrow_pools, strict=True)
+            for stream, scratch in zip(inputs.raw_pools, raw_pools, strict=True)
         ],
     )
 
@@ -128,5 +125,5 @@ def _kernel(
             block.producers(),
             functools.partial((wide if plan.is_wide else narrow).consume, block, of_consumers),
             registers=plan.registers,
-            one_producer_has_all_warps=bool(plan.narrow_stages),
+            one_producer_has_all_warps=bool(plan.raw_stages),
         )

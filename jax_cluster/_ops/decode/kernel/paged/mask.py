@@ -28,6 +28,7 @@ from jax_cluster._pipeline.registers import (
     read,
     row_numbers,
 )
+from jax_cluster._runtime.arguments import INT32_MAX
 from jax_cluster.primitives.scalar import Index, unsigned_divmod
 from jax_cluster.primitives.smem import Ref
 
@@ -67,29 +68,38 @@ class Mask:
 
         def hide(scores: jax.Array) -> jax.Array:
             item = work.read()
-            scores = hidden_unless(self._rules(item, block, tile), scores)
+            if self.drafts is None:
+                scores = hidden_unless(self._causal_rules(item, block, tile), scores)
+            else:
+                scores = hidden_unless(self._draft_rules(self.drafts, item, block, tile), scores)
             hide_holes = lambda x: hidden_unless([self._is_on_a_page(item, tile)], x)
             return lax.cond(item.has_holes != 0, hide_holes, lambda x: x, scores)
 
         return lax.cond(_is_clear(work, tile), lambda x: x, hide, scores)
 
-    def _rules(self, item: Item, block: Index, tile: Index) -> list[jax.Array]:
-        rules, origin = TileRules(self.plan.key_tile), tile * self.plan.key_tile
-        position = item.slot + self.plan.rows.in_registers(block)[0]
-        last, window, drafted = position, item.window, []
-        if self.drafts is not None:
-            rows = pl.ds((unsigned_divmod(item.offset, self.plan.rows.block_tokens)[0] + block) * ROWS, ROWS)
-            draft_tile = tile - self.drafts.first_tile[item.sequence]
-            words = read(self.drafts.bits.at[item.sequence, jnp.maximum(draft_tile, 0), rows], MATRIX)
-            drafted = [rules.of_bits(words.astype(jnp.int32) | jnp.where(draft_tile < 0, -1, 0))]
-            position = read(self.drafts.positions.at[item.sequence, rows], PER_ROW)
-            last, window = (
-                jnp.maximum(last, item.high),
-                jnp.where(draft_tile < 0, window, jnp.iinfo(jnp.int32).max),
-            )
-        first = window_start(position, window) - origin if self.has_window else None
-        last = jnp.maximum(jnp.minimum(last, item.high - 1), -1) - origin
-        return [*rules.between(first, last), *drafted]
+    def _causal_rules(self, item: Item, block: Index, tile: Index) -> list[jax.Array]:
+        slot = item.slot + self.plan.rows.in_registers(block)[0]
+        return self._between(window_start(slot, item.window), slot, item, tile)
+
+    def _draft_rules(self, drafts: Drafts, item: Item, block: Index, tile: Index) -> list[jax.Array]:
+        """The bits decide in the tiles that have them, and the window in earlier ones."""
+        rows = pl.ds((unsigned_divmod(item.offset, self.plan.rows.block_tokens)[0] + block) * ROWS, ROWS)
+        draft_tile = tile - drafts.first_tile[item.sequence]
+        words = read(drafts.bits.at[item.sequence, jnp.maximum(draft_tile, 0), rows], MATRIX)
+        by_bits = TileRules(self.plan.key_tile).of_bits(
+            words.astype(jnp.int32) | jnp.where(draft_tile < 0, -1, 0)
+        )
+        position = read(drafts.positions.at[item.sequence, rows], PER_ROW)
+        first = window_start(position, jnp.where(draft_tile < 0, item.window, INT32_MAX))
+        return [*self._between(first, jnp.maximum(position, item.high), item, tile), by_bits]
+
+    def _between(self, first: jax.Array, last: jax.Array, item: Item, tile: Index) -> list[jax.Array]:
+        """From each row's first and last slot. No row sees past the sequence's end."""
+        origin = tile * self.plan.key_tile
+        last = jnp.maximum(jnp.minimum(last, item.high - 1), -1)
+        return TileRules(self.plan.key_tile).between(
+            first - origin if self.has_window else None, last - origin
+        )
 
     def _is_on_a_page(self, item: Item, tile: Index) -> jax.Array:
         key_tile, run = self.plan.key_tile, self.plan.paging.run
@@ -103,11 +113,9 @@ class Mask:
         def look() -> jax.Array:
             item, origin = work.read(), tile * self.plan.key_tile
             overhangs = (origin < item.low) | (origin + self.plan.key_tile > item.high)
-            return (
-                overhangs
-                if self.drafts is None
-                else overhangs | (tile >= self.drafts.first_tile[item.sequence])
-            )
+            if self.drafts is None:
+                return overhangs
+            return overhangs | (tile >= self.drafts.first_tile[item.sequence])
 
         return lax.cond(_is_clear(work, tile), lambda: jnp.bool_(False), look)
 

@@ -19,9 +19,8 @@ from jax_cluster._runtime.hardware import target_device
 
 _MOST_OUTPUT_COLUMNS = 256  # Of one warpgroup: half of its registers.
 _BARRIER_BYTES = 1024
-_HANDOVER_BYTES = (
-    2 * ROWS * ROWS + 2 * 1024
-)  # A tile of weights, and its rows' two statistics, which are padded.
+# A tile of weights, and its rows' two statistics, which are padded.
+_HANDOVER_BYTES = 2 * ROWS * ROWS + 2 * 1024
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,7 +36,7 @@ class Plan:
     is_wide: bool  # Two warpgroups share 64 rows, and divide the output's columns.
     stages: int
     query_stages: int
-    narrow_stages: int  # Of an 8-bit cache's tiles before they are widened, and otherwise 0.
+    raw_stages: int  # Of an 8-bit cache's tiles before they are widened, and otherwise 0.
 
     @property
     def consumers(self) -> int:
@@ -48,14 +47,14 @@ class Plan:
         """The producers hold a tile's pages, or a piece of a tile that they widen."""
         if self.consumers == 1:
             return None
-        if self.narrow_stages:
+        if self.raw_stages:
             return Registers(72, 216) if self.key_tile == 128 else Registers(56, 224)
         return Registers(40, 232) if self.key_tile == 128 or self.is_wide else Registers(24, 240)
 
     @property
     def shared_memory(self) -> int:
         widths = [self.key_width] if self.is_latent else [self.key_width, self.value_width]
-        per_key = sum(2 * self.stages * x + self.narrow_stages * round_up(x, 2 * PANEL) for x in widths)
+        per_key = sum(2 * self.stages * x + self.raw_stages * round_up(x, 2 * PANEL) for x in widths)
         queries = 2 * self.query_stages * self.rows.count * self.key_width
         return queries + self.key_tile * per_key + self.is_wide * _HANDOVER_BYTES + _BARRIER_BYTES
 
@@ -94,12 +93,12 @@ def plan_of(x: Operands, options: Options) -> Plan:
             is_wide=is_wide,
             stages=stages,
             query_stages=query_stages,
-            narrow_stages=narrow_stages,
+            raw_stages=raw_stages,
         )
-        for narrow_stages, query_stages, stages in choices
+        for raw_stages, query_stages, stages in choices
     ]
     if is_wide:  # Its steps are long, and its work items few.
-        plans.sort(key=lambda plan: (-plan.narrow_stages, -plan.stages))
+        plans.sort(key=lambda plan: (-plan.raw_stages, -plan.stages))
     limit = target_device().shared_memory_per_block
     return next((plan for plan in plans if plan.shared_memory <= limit), plans[-1])
 

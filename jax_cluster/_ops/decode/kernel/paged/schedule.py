@@ -17,6 +17,7 @@ from jax_cluster._ops.decode.kernel.paged.plan import Plan, fixed_parts, most_st
 from jax_cluster._ops.decode.kernel.paged.sequences import Sequences
 from jax_cluster._ops.decode.operands import Operands, Options
 from jax_cluster._pipeline.roles import BLOCK
+from jax_cluster._runtime.arguments import cdiv
 from jax_cluster._runtime.hardware import target_device
 from jax_cluster.primitives.scalar import Index, unsigned_divmod
 from jax_cluster.primitives.smem import Ref
@@ -94,7 +95,7 @@ class Schedule:
 
 def schedule(x: Operands, options: Options, plan: Plan, sequences: Sequences) -> Schedule:
     head_tiles, sm_count = x.query.shape[2] // plan.rows.heads, target_device().sm_count
-    tiles = head_tiles * _cdiv(sequences.tokens, plan.rows.tokens)
+    tiles = head_tiles * cdiv(sequences.tokens, plan.rows.tokens)
     steps = jnp.where(tiles > 0, _most_steps_of_a_tile(sequences, plan), 0)
     if options.num_splits is None and most_steps(x, options, plan) >= 2 * _SHORTEST_PART:
         parts, most_partials = _fair_parts(tiles, steps, sm_count), sm_count
@@ -116,7 +117,7 @@ def schedule(x: Operands, options: Options, plan: Plan, sequences: Sequences) ->
     # Heads are innermost, so that blocks read the same pages at the same time. The longest tile comes first.
     rest, head_tile = unsigned_divmod(within, head_tiles)
     tiles_after, part = unsigned_divmod(rest, item_parts)
-    offset = (_cdiv(own.tokens, plan.rows.tokens) - 1 - tiles_after) * plan.rows.tokens
+    offset = (cdiv(own.tokens, plan.rows.tokens) - 1 - tiles_after) * plan.rows.tokens
     tokens = jnp.minimum(own.tokens - offset, plan.rows.tokens)
     spans = _part_of(_spans(own, offset, tokens, plan, has_drafts=x.draft_mask is not None), part, item_parts)
     # The main loop takes one step at least. With `high` at 0 it loads nothing and sees nothing.
@@ -144,8 +145,8 @@ def schedule(x: Operands, options: Options, plan: Plan, sequences: Sequences) ->
 
 
 def _most_steps_of_a_tile(sequences: Sequences, plan: Plan) -> jax.Array:
-    whole = _cdiv(sequences.high, plan.key_tile) - sequences.low // plan.key_tile
-    return jnp.minimum(whole, sequences.window // plan.key_tile + _cdiv(plan.rows.tokens, plan.key_tile) + 1)
+    whole = cdiv(sequences.high, plan.key_tile) - sequences.low // plan.key_tile
+    return jnp.minimum(whole, sequences.window // plan.key_tile + cdiv(plan.rows.tokens, plan.key_tile) + 1)
 
 
 def _fair_parts(tiles: jax.Array, steps: jax.Array, blocks: int) -> jax.Array:
@@ -175,8 +176,8 @@ def _spans(own: Sequences, offset: jax.Array, tokens: jax.Array, plan: Plan, *, 
     start = some_from // plan.key_tile
     return Spans(
         start=start,
-        stop=jnp.where(some_from < some_to, _cdiv(some_to, plan.key_tile), start),
-        clear_start=_cdiv(all_from, plan.key_tile),
+        stop=jnp.where(some_from < some_to, cdiv(some_to, plan.key_tile), start),
+        clear_start=cdiv(all_from, plan.key_tile),
         clear_stop=jnp.where(own.has_holes, 0, all_to // plan.key_tile),
     )
 
@@ -185,8 +186,3 @@ def _part_of(spans: Spans, part: jax.Array, parts: jax.Array) -> Spans:
     each, longer = unsigned_divmod(spans.stop - spans.start, parts)
     start, stop = (spans.start + i * each + jnp.minimum(i, longer) for i in (part, part + 1))
     return spans._replace(start=start, stop=stop)
-
-
-def _cdiv(size: Index, unit: Index) -> jax.Array:
-    """Adding `unit - 1` first could overflow."""
-    return -jnp.floor_divide(-size, unit)
