@@ -13,6 +13,8 @@ from jax_cluster._ops.loss.api import linear_cross_entropy
 from jax_cluster._ops.matmul.api import dot_general, gated_matmul, matmul
 from jax_cluster._ops.matmul.config import MatmulConfig
 from jax_cluster._ops.moe.api import moe_mlp
+from jax_cluster._ops.quantize.api import quantize
+from jax_cluster._ops.quantize.array import Quantized
 from jax_cluster._ops.ragged_dot.api import ragged_dot, ragged_dot_general
 from jax_cluster._runtime.dispatch import FallbackWarning
 from jax_cluster._runtime.extension import include_dir
@@ -27,6 +29,7 @@ __all__ = [
     "FallbackWarning",
     "KVCache",
     "MatmulConfig",
+    "Quantized",
     "autotune",
     "decode_attention",
     "decode_step",
@@ -42,6 +45,7 @@ __all__ = [
     "merge_attention",
     "moe_mlp",
     "primitives",
+    "quantize",
     "ragged_dot",
     "ragged_dot_general",
     "ring_attention",

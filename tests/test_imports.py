@@ -23,7 +23,7 @@ LAYERS = (
 )
 # Any other file of an operation is a part of its definition, such as its operands or its reference.
 OPERATION_LAYERS = {"adapters": "adapters", "api": "api", "kernel": "kernel"} | dict.fromkeys(
-    ["vjp", "launch", "forward", "backward", "chunks"], "vjp"
+    ["vjp", "launch", "forward", "backward", "chunks", "recipe"], "vjp"
 )
 SOURCES = {
     ".".join(file.relative_to(root.parent).with_suffix("").parts).removesuffix(".__init__"): file.read_text()

@@ -12,17 +12,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from jax_cluster._pipeline.formats import Box, Slots, TileFormat
-from jax_cluster._pipeline.registers import MATRIX, PANEL, ROWS, STRIP, split_columns, write
+from jax_cluster._pipeline.registers import MATRIX, PANEL, ROWS, SINGLES, STRIP, split_columns, write
 from jax_cluster._pipeline.streams import window
 from jax_cluster.primitives.scalar import Index
 from jax_cluster.primitives.smem import Ref, panel_width, swizzled_smem, tiled_smem
 
 SUM_PANEL = (16, 256)  # The strips of a float32 panel, end to end, in the shape that TMA moves fastest.
-
-# The accumulator's layout with each number on its own. There is no transposing store for pairs of float32.
-_SINGLES = plgpu.Layout.TILED(
-    plgpu.Tiling(((64, 8), (16, 8), (8, 8), (2,), (1,))), warp_dims=(-8,), lane_dims=(-4, -3), vector_dim=-1
-)
 
 
 class Staging:
@@ -127,13 +122,13 @@ class TransposedStaging(TileFormat):
         if self._in_halves:  # A tile cannot be sliced, so a short piece is filled up.
             if missing := self.rows - piece.shape[1]:
                 piece = jnp.concatenate([piece, *[piece[:, :STRIP]] * (missing // STRIP)], axis=1)
-            piece = plgpu.layout_cast(piece, _SINGLES)
+            piece = plgpu.layout_cast(piece, SINGLES)
         _transposed(slots, slot, buffer, piece.shape[1])[...] = piece
 
     def read(self, slots: Slots, slot: Index, buffer: int, rows: int) -> jax.Array:
         if not self._in_halves:
             return plgpu.load(_transposed(slots, slot, buffer, rows), layout=MATRIX)
-        whole = plgpu.load(_transposed(slots, slot, buffer, self.rows), layout=_SINGLES)
+        whole = plgpu.load(_transposed(slots, slot, buffer, self.rows), layout=SINGLES)
         return plgpu.layout_cast(whole, MATRIX)[:, :rows]
 
     @property

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -16,7 +16,7 @@ from jax_cluster._runtime import jax_internals
 from jax_cluster._runtime.promotion import standard_promotion
 from jax_cluster._runtime.transforms import sharding
 from jax_cluster._runtime.transforms.batching import run_mapped
-from jax_cluster._runtime.transforms.signature import Array, AxesTable, Signature, axes_at
+from jax_cluster._runtime.transforms.signature import Array, AxesTable, Signature, entry_at
 from jax_cluster._runtime.tuning.tunable import Tunable, observer
 from jax_cluster._runtime.types import Mesh, PyTree
 
@@ -58,6 +58,7 @@ class Launch[Operands, Options, Results]:
     result_axes: AxesTable | Callable[[Operands, Options], AxesTable]
     per_example: tuple[str, ...] = ()  # Operands that `vmap` must repeat, because results take their shape.
     anchors: tuple[str, ...] = ()  # See `Signature`.
+    units: Callable[[Operands, Options], Mapping[str, int]] = lambda operands, options: {}  # Likewise.
     # Runs instead on each device of a mesh. Its results may be wider, and are rounded once they are added up.
     on_shard: Callable[[Operands, Options], Results] | None = None
     # Runs instead where each device holds a part of the "contracted" axis.
@@ -184,14 +185,14 @@ def _call(launch: Launch, operands: PyTree, options: Hashable, results: PyTree) 
         for axes in (launch.operand_axes, launch.result_axes)
     )
     named_operands, named_results = map(_named, (operands, results), tables)
-    signature = Signature(named_operands, named_results, launch.anchors)
+    signature = Signature(named_operands, named_results, launch.anchors, launch.units(operands, options))
     trees = jax.tree.structure(operands), jax.tree.structure(results)
     return _Call(launch, options, signature, *trees, jax_internals.interpreting_kernels())
 
 
 def _named(arrays: PyTree, table: AxesTable) -> tuple[Array, ...]:
     named = [
-        Array(path[-1].name, axes_at(table, (key.name for key in path)), x.shape, x.dtype)
+        Array(*entry_at(table, (key.name for key in path)), x.shape, x.dtype)
         for path, x in jax.tree.leaves_with_path(arrays)
     ]
     assert all(len(array.axes) == len(array.shape) for array in named), named

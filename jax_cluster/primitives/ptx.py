@@ -1,4 +1,4 @@
-"""The instructions that Pallas has no call for. This is the only inline PTX."""
+"""The instructions that Pallas has no call for. The only other inline PTX is in `_pipeline/code_loads.py`."""
 
 import functools
 from typing import Any

@@ -14,6 +14,7 @@ from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jax_cluster._pipeline import codes
 from jax_cluster.primitives import ptx
 from tests.support import interpreter_patches
 
@@ -44,6 +45,11 @@ def _store_rows(destination, rows, column, value):
                 pl.when(column == first)(lambda: where.set(value[i, :width]))
 
 
+def _load_codes(load, panel, row, column):
+    values = panel[pl.ds(row, 64), pl.ds(column, 64)].astype(jnp.float32) + load.excess
+    return (values.T if load.transposes else values).astype(load.wide)
+
+
 _INLINE_PTX = {
     "start_gather": _gather,
     "store_rows": _store_rows,
@@ -62,7 +68,8 @@ def interpreted(fn):
         interpreter_patches.kernel_races.clear()
         cpu = jax.devices("cpu")[0]
         inline_ptx = mock.patch.multiple(ptx, **_INLINE_PTX)
-        with plgpu.force_gpu_interpret_mode(params), jax.default_device(cpu), inline_ptx:
+        code_loads = mock.patch.object(codes, "load_codes", _load_codes)
+        with plgpu.force_gpu_interpret_mode(params), jax.default_device(cpu), inline_ptx, code_loads:
             result = jax.block_until_ready(jax.jit(lambda *args: fn(*args))(*jax.device_put(args, cpu)))
             jax.effects_barrier()
         assert interpreter_patches.kernel_races, "no kernel ran"

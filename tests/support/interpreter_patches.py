@@ -39,6 +39,7 @@ def install():
     _patch_commit_groups()
     _patch_registers()  # It hands the equations to the patch above one at a time.
     _patch_negative_coordinates()
+    _patch_zero_fill()
     _patch_inline_ptx()
     _patch_panels()
     _patch_float32_staging()
@@ -203,8 +204,18 @@ def _patch_negative_coordinates():
         return value, layout, clock
 
 
+def _patch_zero_fill():
+    """TMA fills in zero bits. The number 0 would become NaN in float8_e8m0fnu, which lacks it."""
+
+    @_wrap(callbacks, "_pad_to_requested")
+    def _(original, value, shape, dtype, fill):
+        return original(
+            value, shape, dtype, np.uint8(fill).view(dtype) if dtype == jnp.float8_e8m0fnu else fill
+        )
+
+
 def _patch_inline_ptx():
-    """That which returns values, and so cannot be skipped."""
+    """That which returns values, or that the race detector must see, and so cannot be skipped."""
 
     def increment(token, key):
         memory, key = callbacks._get_shared_memory(), callbacks.HostAllocationKey.from_array(key)
@@ -216,6 +227,9 @@ def _patch_inline_ptx():
     def _(original, self, eqn, token, read_inputs):
         if eqn.params["mgpu_fn"].__name__ == "vote":  # The whole warpgroup votes as one warp.
             return token, [jnp.any(read_inputs()[0])]
+        if eqn.params["mgpu_fn"].__name__ == "fence":
+            where = {"mesh_location": self.mesh_location, "thread": self.thread}
+            return io_callback(callbacks.commit_smem, callbacks.TOKEN_SHAPE_DTYPE, token=token, **where), []
         if eqn.params["mgpu_fn"].__name__ == "broadcast":
             return token, read_inputs()
         if eqn.params["mgpu_fn"].__name__ != "increment":

@@ -1,6 +1,7 @@
 """`matmul`, `gated_matmul` and `dot_general`."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,18 +12,20 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_cluster._ops.matmul import arguments, limits, reference, vjp
+from jax_cluster._ops.matmul import arguments, blocks, limits, reference, vjp
 from jax_cluster._ops.matmul.arguments import Activation
-from jax_cluster._ops.matmul.batching import with_two_batch_axes
+from jax_cluster._ops.matmul.batching import with_examples_as_rows, with_two_batch_axes
 from jax_cluster._ops.matmul.config import MatmulConfig
-from jax_cluster._ops.matmul.operands import FLOAT8_DTYPES, FLOAT32, HALF_DTYPES, Operands, Options
+from jax_cluster._ops.matmul.operands import FLOAT8_DTYPES, FLOAT32, HALF_DTYPES, Operands, Options, Recipe
+from jax_cluster._ops.quantize.array import Quantized, transposed
 from jax_cluster._runtime import guard
 from jax_cluster._runtime.dispatch import PALLAS, XLA, Implementation, choose
+from jax_cluster._runtime.transforms.sharding import varying_alike
 
 
 def matmul(
-    a: ArrayLike,
-    b: ArrayLike,
+    a: ArrayLike | Quantized,
+    b: ArrayLike | Quantized,
     *,
     transpose_a: bool = False,
     transpose_b: bool = False,
@@ -33,6 +36,7 @@ def matmul(
     residual: ArrayLike | None = None,
     out_dtype: DTypeLike | None = None,
     fast_accumulation: bool = False,
+    recipe: Recipe = None,
     config: MatmulConfig | None = None,
     implementation: Implementation = None,
 ) -> jax.Array:
@@ -40,7 +44,8 @@ def matmul(
 
     Args:
       a: `[..., M, K]`. Leading axes broadcast, and a vector is promoted, as in `jnp.matmul`.
-      b: `[..., K, N]`. The kernel takes bfloat16, float16, float8_e4m3fn and float8_e5m2.
+      b: `[..., K, N]`. The kernel takes bfloat16, float16, float8_e4m3fn and float8_e5m2. It also takes a
+        `Quantized` beside 16-bit `a`, and a float8 `Quantized` for either beside float8.
       transpose_a: `a` is `[..., K, M]`.
       transpose_b: `b` is `[..., N, K]`. This is the one layout in which float8 needs no copy.
       scale_a: Broadcasts to `[..., M, 1]`.
@@ -50,6 +55,7 @@ def matmul(
       residual: Broadcasts to the output.
       out_dtype: By default that of the operands, or bfloat16 for float8. May be float32.
       fast_accumulation: Lets float8 products sum in the tensor cores' own precision, of about 14 bits.
+      recipe: "float8_rows" or "float8_blocks" runs a 16-bit product and its gradients in float8.
       config: Overrides the choice of tiles, stages, clusters and splits.
       implementation: None runs the kernel where it can and XLA elsewhere, "kernel" raises where it cannot,
         and "xla" is the plain definition.
@@ -58,7 +64,8 @@ def matmul(
         transpose_a=transpose_a, transpose_b=transpose_b, fast_accumulation=fast_accumulation
     )
     arguments.check_config(config)
-    a, b = arguments.promoted("matmul", implementation, a=a, b=b)
+    a, b = arguments.factors("matmul", implementation, a=a, b=b)
+    arguments.check_recipe(recipe, a=a, b=b)
     shapes = arguments.ProductShapes.of(a, b, ("a", "b"), transpose_a, transpose_b)
     transpose_a, transpose_b = bool(transpose_a) and a.ndim > 1, bool(transpose_b) and b.ndim > 1
     a, b = shapes.as_matrices(a, b)
@@ -67,13 +74,17 @@ def matmul(
     bias = arguments.broadcastable("bias", bias, (shapes.n,))
     residual = shapes.as_output_matrix(arguments.broadcastable("residual", residual, shapes.result))
     function = arguments.activation_function(activation)
-    dtype = arguments.result_dtype(out_dtype, a.dtype)
+    dtype = arguments.result_dtype(out_dtype, arguments.common_dtype(a, b))
 
     fused, obstacle = arguments.fused("activation", activation, function, shapes.as_batch, gated=False)
-    obstacle = _dtype_obstacle(a, dtype) or obstacle or _size_obstacle(shapes, config)
+    obstacle = obstacle or _size_obstacle(shapes, config)
+    obstacle = _factor_obstacle(("a", "b"), a, b, dtype, (transpose_a, transpose_b)) or obstacle
     if not _runs_on_kernel("matmul", implementation, obstacle):
         bare = all(x is None for x in (scale_a, scale_b, bias, function, residual)) and dtype == a.dtype
-        sums = reference.product(a, b, transpose_a, transpose_b, fast_accumulation, rounded=bare)
+        if recipe:
+            sums = _recipe_on_xla(a, b, shapes, recipe, transpose_a, transpose_b)
+        else:
+            sums = reference.product(a, b, transpose_a, transpose_b, fast_accumulation, rounded=bare)
         z = reference.preactivation(sums, scale_a, scale_b, bias)
         return shapes.as_result(reference.output([z], function, residual, dtype))
     operands = Operands(
@@ -91,21 +102,24 @@ def matmul(
         transpose_b=transpose_b,
         activation=fused,
         fast_accumulation=bool(fast_accumulation),
+        recipe=recipe,
         config=config,
     )
     return _on_kernel("matmul", operands, options, shapes, implementation)
 
 
 def gated_matmul(
-    x: ArrayLike,
-    w_gate: ArrayLike,
-    w_up: ArrayLike,
+    x: ArrayLike | Quantized,
+    w_gate: ArrayLike | Quantized,
+    w_up: ArrayLike | Quantized,
     *,
     activation: Activation = "silu",
     bias_gate: ArrayLike | None = None,
     bias_up: ArrayLike | None = None,
     combine: Callable[[jax.Array, jax.Array], jax.Array] | None = None,
+    transpose_w: bool = False,
     out_dtype: DTypeLike | None = None,
+    recipe: Recipe = None,
     config: MatmulConfig | None = None,
     implementation: Implementation = None,
 ) -> jax.Array:
@@ -113,39 +127,52 @@ def gated_matmul(
 
     Args:
       x: `[..., M, K]`.
-      w_gate: `[..., K, N]`.
+      w_gate: `[..., K, N]`. The operands may be `Quantized`, as in `matmul`.
       w_up: Of the same shape.
       activation: As in `matmul`.
       bias_gate: Broadcasts to `[N]`.
       bias_up: Likewise.
       combine: An elementwise function of the float32 `(gate, up)` that replaces `activation(gate) * up`.
+      transpose_w: The weights are `[..., N, K]`.
       out_dtype: As in `matmul`.
+      recipe: Likewise.
       config: As in `matmul`. A tile has `tile_n` columns of each weight, so `tile_m` can be half as large.
       implementation: As in `matmul`.
     """
     arguments.check_config(config)
-    x, w_gate, w_up = arguments.promoted("gated_matmul", implementation, x=x, w_gate=w_gate, w_up=w_up)
+    arguments.check_flags(transpose_w=transpose_w)
+    x, w_gate, w_up = arguments.factors("gated_matmul", implementation, x=x, w_gate=w_gate, w_up=w_up)
+    arguments.check_recipe(recipe, x=x, w_gate=w_gate, w_up=w_up)
+    transpose_w = bool(transpose_w) and w_gate.ndim > 1
     if w_gate.shape != w_up.shape:
         raise ValueError(f"w_gate and w_up must have the same shape; got {w_gate.shape} and {w_up.shape}")
-    shapes = arguments.ProductShapes.of(x, w_gate, ("x", "w_gate"))
+    shapes = arguments.ProductShapes.of(x, w_gate, ("x", "w_gate"), transpose_b=transpose_w)
     (_, w_gate), (x, w_up) = shapes.as_matrices(x, w_gate), shapes.as_matrices(x, w_up)
     bias_gate = arguments.broadcastable("bias_gate", bias_gate, (shapes.n,))
     bias_up = arguments.broadcastable("bias_up", bias_up, (shapes.n,))
-    dtype = arguments.result_dtype(out_dtype, x.dtype)
+    dtype = arguments.result_dtype(out_dtype, arguments.common_dtype(x, w_gate, w_up))
 
     function, fused, obstacle = arguments.gated_activation(activation, combine, shapes.as_batch)
-    obstacle = _dtype_obstacle(x, dtype) or obstacle or _size_obstacle(shapes, config)
-    if w_gate.dtype != w_up.dtype:
-        obstacle = (
-            f"w_gate is {w_gate.dtype} and w_up is {w_up.dtype}, and the kernel needs one dtype for both"
-        )
+    obstacle = obstacle or _size_obstacle(shapes, config)
+    obstacle = _factor_obstacle(("x", "w_gate"), x, w_gate, dtype, (False, transpose_w)) or obstacle
+    obstacle = blocks.pair_obstacle(w_gate, w_up) or obstacle
     if not _runs_on_kernel("gated_matmul", implementation, obstacle):
-        pairs = ((w_gate, bias_gate), (w_up, bias_up))
-        gate_and_up = [reference.preactivation(reference.product(x, w), bias=bias) for w, bias in pairs]
+        multiply: Callable[..., jax.Array] = reference.product
+        if recipe:
+            multiply = functools.partial(_recipe_on_xla, shapes=shapes, recipe=recipe)
+        gate_and_up = [
+            reference.preactivation(multiply(x, w, transpose_b=transpose_w), bias=bias)
+            for w, bias in ((w_gate, bias_gate), (w_up, bias_up))
+        ]
         return shapes.as_result(reference.output(gate_and_up, function, None, dtype))
     operands = Operands(x, w_gate, b2=w_up, bias=bias_gate, bias2=bias_up)
     options = Options(
-        name="gated_matmul_forward", out_dtype=jnp.dtype(dtype), activation=fused, config=config
+        name="gated_matmul_forward",
+        out_dtype=jnp.dtype(dtype),
+        transpose_b=transpose_w,
+        activation=fused,
+        recipe=recipe,
+        config=config,
     )
     return _on_kernel("gated_matmul", operands, options, shapes, implementation)
 
@@ -157,19 +184,21 @@ def dot_general(
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     *,
+    recipe: Recipe = None,
     config: MatmulConfig | None = None,
     implementation: Implementation = None,
     **kwargs: Any,
 ) -> jax.Array:
     """`lax.dot_general` on the kernel, for Flax's `dot_general=` argument.
 
-    An operand is not copied if its batch axes lead, and its contracted axes follow them or come last. `config`
-    and `implementation` are as in `matmul`; other keywords, such as `out_sharding`, are `lax.dot_general`'s.
+    An operand is not copied if its batch axes lead, and its contracted axes follow them or come last. `recipe`,
+    `config` and `implementation` are as in `matmul`; other keywords, such as `out_sharding`, are `lax.dot_general`'s.
     """
     arguments.check_config(config)
     lhs, rhs = arguments.number_array("lhs", lhs), arguments.number_array("rhs", rhs)
     lhs = arguments.refusing_float8_gradients("lhs", lhs)
     rhs = arguments.refusing_float8_gradients("rhs", rhs)
+    arguments.check_recipe(recipe, lhs=lhs, rhs=rhs)
 
     def plain(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
         return lax.dot_general(lhs, rhs, dimension_numbers, precision, preferred_element_type, **kwargs)
@@ -187,7 +216,8 @@ def dot_general(
         obstacle = f"precision names an algorithm, {precision}"
     if parameters.get("reduction_order") is not None:
         obstacle = "reduction_order is given, and the kernel has its own"
-    if not _runs_on_kernel("dot_general", implementation, obstacle):
+    on_kernel = _runs_on_kernel("dot_general", implementation, obstacle)
+    if not on_kernel and not recipe:
         return plain(lhs, rhs)
 
     (lhs_contracted, rhs_contracted), (lhs_batch, rhs_batch) = dimension_numbers
@@ -200,9 +230,13 @@ def dot_general(
         out_dtype=dtype,
         transpose_a=transpose_a,
         transpose_b=not contracted_first,
+        recipe=recipe,
         config=config,
     )
-    out = _on_kernel("dot_general", Operands(a, b), options, shapes, implementation)
+    if on_kernel:
+        out = _on_kernel("dot_general", Operands(a, b), options, shapes, implementation)
+    else:
+        out = _recipe_on_xla(a, b, shapes, recipe, options.transpose_a, options.transpose_b)
     return jnp.reshape(out.astype(result.dtype), result.shape, out_sharding=kwargs.get("out_sharding"))
 
 
@@ -239,6 +273,14 @@ def _as_matrices(
     return x.transpose(*batch, *free, *contracted).reshape(*leading, *rows, size(contracted)), False
 
 
+def _factor_obstacle(
+    names: tuple[str, str], a: jax.Array, b: jax.Array, out_dtype: np.dtype | None, flags: tuple[bool, bool]
+) -> str | None:
+    if not Operands(a, b).is_quantized:
+        return _dtype_obstacle(a, out_dtype)
+    return blocks.obstacle(names, a, b, flags) or _dtype_obstacle(a, out_dtype)
+
+
 def _dtype_obstacle(operand: jax.Array, out_dtype: np.dtype | None) -> str | None:
     if operand.dtype not in (*HALF_DTYPES, *FLOAT8_DTYPES):
         return f"the operands are {operand.dtype}, and the kernel takes bfloat16, float16 and float8"
@@ -273,9 +315,39 @@ def _on_kernel(
         bias2=term(x.bias2, shapes.n),
         residual=term(x.residual, shapes.m, shapes.n),
     )
-    if x.a.dtype in FLOAT8_DTYPES:  # Its tensor cores read both operands along K only.
-        x = x._replace(a=x.a.mT) if options.transpose_a else x
-        x = x if options.transpose_b else x._replace(b=x.b.mT, b2=None if x.b2 is None else x.b2.mT)
-        options = dataclasses.replace(options, transpose_a=False, transpose_b=True)
+    is_float8 = x.a.dtype in FLOAT8_DTYPES  # Its tensor cores read both operands along K only.
+    if options.transpose_a and (is_float8 or x.is_quantized):
+        x, options = x._replace(a=transposed(x.a)), dataclasses.replace(options, transpose_a=False)
+    if is_float8 and not options.transpose_b:
+        x = x._replace(b=transposed(x.b), b2=None if x.b2 is None else transposed(x.b2))
+        options = dataclasses.replace(options, transpose_b=True)
     operands = guard.guarded(with_two_batch_axes(x, shapes.batch), operation, implementation)
-    return vjp.product(operands, options).reshape(shapes.result)
+    return _product(operands, options).reshape(shapes.result)
+
+
+def _recipe_on_xla(
+    a: jax.Array,
+    b: jax.Array,
+    shapes: arguments.ProductShapes,
+    recipe: Recipe,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+) -> jax.Array:
+    """The float32 sums."""
+    options = Options(
+        name="matmul_forward",
+        out_dtype=FLOAT32,
+        transpose_a=transpose_a,
+        transpose_b=transpose_b,
+        recipe=recipe,
+        on_kernel=False,
+    )
+    operands = varying_alike(with_two_batch_axes(Operands(a, b), shapes.batch))
+    return _product(operands, options).reshape(shapes.as_batch)
+
+
+def _product(x: Operands, options: Options) -> jax.Array:
+    if not options.recipe or options.transpose_a:
+        return vjp.product(x, options)
+    x, by_example = with_examples_as_rows(x)  # The weight's gradient is then one product over all tokens.
+    return by_example(vjp.product(x, options))

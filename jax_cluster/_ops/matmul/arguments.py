@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, get_args
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_cluster._ops.matmul import elementwise
 from jax_cluster._ops.matmul.config import MatmulConfig
-from jax_cluster._ops.matmul.operands import FLOAT8_DTYPES
+from jax_cluster._ops.matmul.operands import FLOAT8_DTYPES, Recipe
+from jax_cluster._ops.quantize.array import Factor, Quantized, as_matrices
 from jax_cluster._runtime.dispatch import Implementation, warn_once
 
 Activation = str | Callable[[jax.Array], jax.Array] | None
@@ -28,8 +29,8 @@ class ProductShapes(NamedTuple):
     @classmethod
     def of(
         cls,
-        a: jax.Array,
-        b: jax.Array,
+        a: Factor,
+        b: Factor,
         names: tuple[str, str],
         transpose_a: bool = False,
         transpose_b: bool = False,
@@ -78,7 +79,13 @@ class ProductShapes(NamedTuple):
         return out.squeeze(self.vector_axes)
 
 
+def refuse_quantized(name: str, value: object) -> None:
+    if isinstance(value, Quantized):
+        raise TypeError(f"{name} cannot be a Quantized here; pass its dequantize(dtype)")
+
+
 def number_array(name: str, value: object) -> jax.Array:
+    refuse_quantized(name, value)
     if not isinstance(value, jax.Array | np.ndarray | np.generic | int | float | complex) and not hasattr(
         value, "__jax_array__"
     ):
@@ -87,6 +94,35 @@ def number_array(name: str, value: object) -> jax.Array:
         return jnp.asarray(value)
     except TypeError as error:
         raise TypeError(f"{name} must hold numbers; got dtype {getattr(value, 'dtype', None)}") from error
+
+
+def factors(
+    operation: str, implementation: Implementation, **operands: ArrayLike | Quantized
+) -> list[jax.Array]:
+    """Like `promoted`. Each `Quantized` stays one, in the products' form, and takes no part in the promotion."""
+    plain = {name: x for name, x in operands.items() if not isinstance(x, Quantized)}
+    found = dict(zip(plain, promoted(operation, implementation, **plain), strict=True))
+    for name, x in found.items():
+        if len(plain) < len(operands) and not jnp.issubdtype(x.dtype, jnp.floating):
+            raise TypeError(f"beside a Quantized, {name} must be floating-point; got dtype {x.dtype}")
+    return [as_matrices(name, x) if isinstance(x, Quantized) else found[name] for name, x in operands.items()]  # type: ignore[misc]
+
+
+def common_dtype(*operands: Factor) -> np.dtype:
+    """What `result_dtype` goes by. Without a plain operand it is float8, whose products are bfloat16."""
+    return next((x.dtype for x in operands if not isinstance(x, Quantized)), FLOAT8_DTYPES[0])
+
+
+def check_recipe(recipe: object, **operands: Factor) -> None:
+    if recipe is None:
+        return
+    names = get_args(get_args(Recipe)[0])
+    if not isinstance(recipe, str) or recipe not in names:
+        raise ValueError(f'recipe must be None, "{names[0]}" or "{names[1]}"; got {recipe!r}')
+    for name, x in operands.items():
+        if isinstance(x, Quantized) or not jnp.issubdtype(x.dtype, jnp.floating) or x.dtype.itemsize < 2:
+            kind = "a Quantized" if isinstance(x, Quantized) else x.dtype
+            raise TypeError(f"a recipe quantises floats of 16 bits or more, and {name} is {kind}")
 
 
 def promoted(operation: str, implementation: Implementation, **operands: ArrayLike) -> list[jax.Array]:

@@ -1,7 +1,8 @@
 """What every product, forward or backward, is reduced to."""
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +10,13 @@ import numpy as np
 
 from jax_cluster._ops.matmul.config import MatmulConfig
 from jax_cluster._ops.matmul.elementwise import Elementwise
+from jax_cluster._ops.quantize.array import Quantized, described, partial_blocks
 from jax_cluster._runtime.tuning.tunable import KeyParts
 
 HALF_DTYPES = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16))
 FLOAT8_DTYPES = (jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.float8_e5m2))
 FLOAT32 = jnp.dtype(jnp.float32)
+Recipe = Literal["float8_rows", "float8_blocks"] | None
 
 
 class Operands(NamedTuple):
@@ -21,6 +24,8 @@ class Operands(NamedTuple):
 
     With `b2` alone the product is gated: `activation(a @ b + bias, a @ b2 + bias2)`.
     With `a2` too it is a sum of two terms, `a @ b + a2 @ b2`. In the kernel, refs stand for the arrays.
+
+    The factors `b` and `b2` may be `Quantized` instead, and so may `a` and `a2` if all are float8.
     """
 
     a: jax.Array  # [.., M, K], or transposed
@@ -32,6 +37,7 @@ class Operands(NamedTuple):
     bias: jax.Array | None = None  # [.., N]
     bias2: jax.Array | None = None
     residual: jax.Array | None = None  # [.., M, N]
+    scale_b2: jax.Array | None = None  # Like `scale_b`, which is then for the first branch alone.
 
     @property
     def gated(self) -> bool:
@@ -39,8 +45,12 @@ class Operands(NamedTuple):
 
     @property
     def batch_shape(self) -> tuple[int, int]:
-        batch, group = zip(*(x.shape[:2] for x in self if x is not None), strict=True)
+        batch, group = zip(*(x.shape[:2] for x in jax.tree.leaves(self)), strict=True)
         return min(batch) and max(batch), min(group) and max(group)
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(isinstance(x, Quantized) for x in self)
 
     def for_epilogue(self, axes: str) -> dict[str, jax.Array]:
         """By name, the operands other than factors that have these `AXES`. A vector of one number has none."""
@@ -63,6 +73,7 @@ AXES = {
     "bias": "column",
     "bias2": "column",
     "residual": "row column",
+    "scale_b2": "column",
 }
 
 
@@ -85,6 +96,8 @@ class Options:
     fast_accumulation: bool = False
     sums_group: bool = False  # The group is contracted too. Only for `a.T @ b`, with the same group in both.
     config: MatmulConfig | None = None
+    recipe: Recipe = None  # For `vjp.product`, which quantises before it launches.
+    on_kernel: bool = True
 
 
 def dimensions(operands: Operands, options: Options) -> tuple[int, int, int]:
@@ -103,13 +116,23 @@ def float16_unit(largest: jax.Array) -> jax.Array:
     return jnp.ldexp(jnp.float32(1), jnp.maximum(jnp.frexp(largest)[1] - 15, -126))
 
 
+def whole_blocks(operands: NamedTuple, axes: Mapping[str, object]) -> dict[str, int]:
+    """For `Launch.units`. An axis whose last block of scales is partial cannot be divided evenly."""
+    found = (
+        partial_blocks(x, str(axes[name]))
+        for name, x in operands._asdict().items()
+        if isinstance(x, Quantized)
+    )
+    return {axis: size for sizes in found for axis, size in sizes.items()}
+
+
 def tuning_keys(operands: Operands, options: Options) -> list[KeyParts]:
     """Activations differ in how long they keep a consumer from its next tile, so each has its own key."""
     key = {
-        "a": operands.a,
-        "b": operands.b,
-        "a2": operands.a2,
-        "b2": operands.b2,
+        "a": described(operands.a),
+        "b": described(operands.b),
+        "a2": described(operands.a2),
+        "b2": described(operands.b2),
         "scale_a": operands.scale_a,
         "scale_b": operands.scale_b,
         "bias": operands.bias,

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_cluster._ops.matmul.operands import FLOAT8_DTYPES, Operands, Options, Results
+from jax_cluster._ops.matmul.operands import FLOAT8_DTYPES, FLOAT32, Operands, Options, Results
+from jax_cluster._ops.quantize.array import Factor, Quantized, real
 from jax_cluster._runtime.promotion import standard_promotion
 from jax_cluster._runtime.transforms.signature import per_example
 
@@ -18,15 +19,25 @@ def accumulator_dtype(dtype: np.dtype) -> np.dtype:
     return jnp.dtype(jnp.float32) if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else dtype
 
 
+def dequantized(*factors: Factor) -> list[jax.Array]:
+    """If any is `Quantized`, all in the dtype of the one that is neither that nor float8, or else in float32."""
+    plain = [x for x in factors if not isinstance(x, Quantized)]
+    if len(plain) == len(factors):
+        return plain
+    dtype = next((x.dtype for x in plain if x.dtype not in FLOAT8_DTYPES), FLOAT32)
+    return [real(x, dtype) for x in factors]
+
+
 def product(
-    a: jax.Array,
-    b: jax.Array,
+    a: Factor,
+    b: Factor,
     transpose_a: bool = False,
     transpose_b: bool = False,
     fast_accumulation: bool = False,
     rounded: bool = False,
 ) -> jax.Array:
     """`a @ b` in the accumulator's dtype, or `rounded` to the operands', whose gradients XLA computes faster."""
+    a, b = dequantized(a, b)
     accumulator = accumulator_dtype(a.dtype)
     a, b = a.mT if transpose_a else a, b.mT if transpose_b else b
     matmul = functools.partial(jnp.matmul, out_sharding=_summed_sharding(a, b))
@@ -110,9 +121,10 @@ def epilogue(branches: list[jax.Array], operands: Operands, options: Options) ->
     x = _over_whole_batch(operands)
     per_row = lambda vector: None if vector is None else vector[..., :, None]
     per_column = lambda vector: None if vector is None else vector[..., None, :]
+    scales = x.scale_b, x.scale_b if x.scale_b2 is None else x.scale_b2
     arguments = [
-        preactivation(sums, per_row(x.scale_a), per_column(x.scale_b), per_column(bias))
-        for sums, bias in zip(branches, (x.bias, x.bias2), strict=False)
+        preactivation(sums, per_row(x.scale_a), per_column(scale), per_column(bias))
+        for sums, scale, bias in zip(branches, scales, (x.bias, x.bias2), strict=False)
     ]
     activation = options.activation.function if options.activation else None
     out = output(arguments, activation, x.residual, options.out_dtype)

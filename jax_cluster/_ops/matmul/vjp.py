@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.custom_derivatives import SymbolicZero
 
-from jax_cluster._ops.matmul import reference
+from jax_cluster._ops.matmul import recipe, reference
 from jax_cluster._ops.matmul.config import MatmulConfig
 from jax_cluster._ops.matmul.limits import LONGEST_AXIS
 from jax_cluster._ops.matmul.operands import (
@@ -21,6 +21,7 @@ from jax_cluster._ops.matmul.operands import (
     float16_unit,
     preactivation_dtype,
     tuning_keys,
+    whole_blocks,
 )
 from jax_cluster._runtime.launch import Devices, Launch
 from jax_cluster._runtime.promotion import standard_promotion
@@ -52,7 +53,7 @@ def _across_devices(operands: Operands, options: Options, devices: Devices) -> R
     if operands.gated and operands.b2 is not None:
         branches = [Operands(operands.a, b) for b in (operands.b, operands.b2)]
     return reference.epilogue(
-        [devices.sum(launch(factors, bare).out) for factors in branches], operands, options
+        [devices.sum(_multiply(factors, bare).out) for factors in branches], operands, options
     )
 
 
@@ -69,12 +70,22 @@ launch: Launch[Operands, Options, Results] = Launch(
     result_axes=dict.fromkeys(Results._fields, "batch group row column"),
     across_devices=_across_devices,
     tunable=Tunable("matmul", MatmulConfig, _tuning_candidates, tuning_keys),
+    units=lambda operands, options: whole_blocks(operands, _operand_axes(operands, options)),
 )
+_ON_XLA = dataclasses.replace(
+    launch, kernel=reference.definition, tunable=None, exports_kernel=False, takes_64_bits=True
+)
+
+
+def _multiply(operands: Operands, options: Options) -> Results:
+    return (launch if options.on_kernel else _ON_XLA)(operands, options)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
 def product(operands: Operands, options: Options) -> jax.Array:
-    return launch(operands, options).out
+    if options.recipe:
+        operands, options, _ = recipe.for_product(operands, options, ())
+    return _multiply(operands, options).out
 
 
 @jax.tree_util.register_static
@@ -93,15 +104,21 @@ class _Saved(NamedTuple):
 
 def _forward(primals: PyTree, options: Options) -> tuple[jax.Array, _Saved]:
     """`primals` are `Operands` in which each array comes with whether it is being differentiated."""
-    operands = Operands._make(x and x.value for x in primals)
-    wanted = {name: jax.typeof(x.value) for name, x in primals._asdict().items() if x and x.perturbed}
+    operands = jax.tree.map(lambda x: x.value, primals)
+    wanted = {
+        name: jax.typeof(x.value) for name, x in primals._asdict().items() if getattr(x, "perturbed", False)
+    }
     if options.activation and wanted.keys() - {"residual"}:
         options = dataclasses.replace(
             options, preactivation_dtype=preactivation_dtype(options.activation, options.out_dtype)
         )
-    results = launch(operands, options)
-    needed = {"scale_a", "scale_b"}.union(*(_FACTORS_NEEDED.get(name, ()) for name in wanted))
-    kept = {name: x for name, x in operands._asdict().items() if name in needed and x is not None}
+    readers, kept = set(wanted), dict[str, jax.Array]()
+    if options.recipe:
+        operands, options, kept = recipe.for_product(operands, options, wanted)
+        readers &= {"scale_a", "scale_b"}
+    results = _multiply(operands, options)
+    needed = {"scale_a", "scale_b"}.union(*(_FACTORS_NEEDED.get(name, ()) for name in readers))
+    kept |= {name: x for name, x in operands._asdict().items() if name in needed and x is not None}
     return results.out, _Saved(
         _Wanted(tuple(wanted.items())), kept, [z for z in results[1:] if z is not None]
     )
@@ -128,7 +145,8 @@ def _backward(options: Options, saved: _Saved, d_out: jax.Array) -> tuple[Operan
         unscaled = dataclasses.replace(
             options, name=_backward_name(options), out_dtype=FLOAT32, activation=None, config=None
         )
-        d_scale = d_z[0].astype(FLOAT32) * launch(Operands(x["a"], x["b"]), unscaled).out
+        unscaled = recipe.launched(unscaled) if options.recipe else unscaled
+        d_scale = d_z[0].astype(FLOAT32) * _multiply(Operands(x["a"], x["b"]), unscaled).out
         gradients["scale_a"] = _scaled(d_scale, scales["scale_b"]).sum(-1)
         gradients["scale_b"] = _scaled(d_scale, scales["scale_a"]).sum(-2)
     for name in ("bias", "bias2"):
@@ -144,7 +162,10 @@ def _operand_gradients(
     d_sums: list[jax.Array], x: dict[str, jax.Array], wanted: dict[str, ShapedArray], options: Options
 ) -> dict[str, jax.Array]:
     transpose_a, transpose_b = options.transpose_a, options.transpose_b
-    gradient = functools.partial(_gradient_product, name=_backward_name(options))
+    gradient = functools.partial(_gradient_product, forward=options)
+    if options.recipe:
+        of_factors = lambda name, factors: gradient(wanted[name], factors, False, True)
+        return recipe.operand_gradients(d_sums, x, wanted, options, of_factors)
     gradients = {}
     if "a" in wanted:
         (d_sum, *d_second), unit = _rounded(d_sums, wanted["a"], contracted=-1)
@@ -186,11 +207,17 @@ def _rounded(
 
 
 def _gradient_product(
-    like: ShapedArray, factors: Operands, transpose_a: bool, transpose_b: bool, *, name: str
+    like: ShapedArray, factors: Operands, transpose_a: bool, transpose_b: bool, *, forward: Options
 ) -> jax.Array:
     """The gradient of an operand of type `like`. One that was broadcast still has to be summed, from float32."""
     (batch, group), a, b = like.shape[:2], factors.a, factors.b
-    options = Options(name=name, out_dtype=like.dtype, transpose_a=transpose_a, transpose_b=transpose_b)
+    options = Options(
+        name=_backward_name(forward),
+        out_dtype=like.dtype,
+        transpose_a=transpose_a,
+        transpose_b=transpose_b,
+        on_kernel=forward.on_kernel,
+    )
     shares_weight = transpose_a and not transpose_b and group == 1 and a.shape[:2] == b.shape[:2]
     if shares_weight and len(a) // max(batch, 1) * a.shape[1] * a.shape[2] <= LONGEST_AXIS:
         # The examples that share a weight lie along the contracted axis of its gradient.
@@ -199,7 +226,7 @@ def _gradient_product(
         options = dataclasses.replace(options, sums_group=True)
     elif factors.batch_shape != (batch, group):
         options = dataclasses.replace(options, out_dtype=FLOAT32)
-    return launch(factors, options).out
+    return _multiply(factors, options).out
 
 
 def _backward_name(options: Options) -> str:

@@ -13,6 +13,7 @@ from jax_cluster._ops.matmul import arguments as dense
 from jax_cluster._ops.moe import arguments, reference, vjp
 from jax_cluster._ops.moe.launch import FORWARD
 from jax_cluster._ops.moe.operands import Layer, Operands, Options, Results
+from jax_cluster._ops.quantize.array import Quantized
 from jax_cluster._ops.ragged_dot.arguments import dtype_obstacle, size_obstacle
 from jax_cluster._ops.ragged_dot.vjp import product
 from jax_cluster._runtime.arguments import Integers
@@ -24,9 +25,9 @@ from jax_cluster._runtime.transforms.sharding import sharded_like
 
 def moe_mlp(
     x: ArrayLike,
-    w_gate: ArrayLike,
-    w_up: ArrayLike,
-    w_down: ArrayLike,
+    w_gate: ArrayLike | Quantized,
+    w_up: ArrayLike | Quantized,
+    w_down: ArrayLike | Quantized,
     experts: Integers,
     weights: ArrayLike,
     *,
@@ -46,7 +47,8 @@ def moe_mlp(
 
     Args:
       x: `[..., D]`.
-      w_gate: `[E, D, F]`. The kernels take `x` and the three weights in bfloat16 or float16.
+      w_gate: `[E, D, F]`. The kernels take `x` and the three weights in bfloat16 or float16. Weights may be
+        `Quantized`.
       w_up: `[E, D, F]`.
       w_down: `[E, F, D]`.
       experts: `[..., k]` integers, the router's choices. A token may name an expert twice. An id outside
@@ -74,6 +76,7 @@ def moe_mlp(
     rows, dtype = math.prod(operands.experts.shape), jnp.dtype(dense.result_dtype(out_dtype, tokens.dtype))
     function, fused, obstacle = dense.gated_activation(activation, combine, (rows, hidden))
     obstacle = dtype_obstacle({"x": tokens}, dtype) or obstacle
+    obstacle = obstacle or arguments.weight_obstacle(operands.layer, bool(transpose_w))
     obstacle = obstacle or size_obstacle(1, count, rows, (tokens.shape[-1], hidden))
     on_kernel = choose("moe_mlp", implementation, [PALLAS.unless(lambda: obstacle), XLA]) == "kernel"
     if 0 in (rows, count, tokens.shape[-1]):

@@ -15,6 +15,7 @@ from jax_cluster._ops.matmul.operands import FLOAT32
 from jax_cluster._ops.moe.forward import moe_forward
 from jax_cluster._ops.moe.operands import BackwardOperands, Layer, Operands, Options, batch_of
 from jax_cluster._ops.moe.routing import Routing, on_first_device, on_this_device
+from jax_cluster._ops.quantize.array import Quantized
 from jax_cluster._ops.ragged_dot import operands as ragged
 from jax_cluster._ops.ragged_dot.groups import Groups
 from jax_cluster._ops.ragged_dot.launch import multiply
@@ -54,17 +55,20 @@ def moe_backward(x: BackwardOperands, options: Options) -> Layer:
     if is_float16:
         d_outputs, weights = (d_outputs * weights).astype(d_dtype), jnp.ones_like(weights)
     rows = routing.tokens_to_rows(tokens)
-    gradients = Layer(
-        x=routing.sum_to_tokens(d_rows, None, FLOAT32),
-        weights=d_weights,
-        w_gate=gradient.of_weights(rows, d_gate),
-        w_up=gradient.of_weights(rows, d_up),
-        w_down=gradient.of_weights((hidden * weights).astype(dtype), d_outputs),
-        bias_gate=gradient.of_bias(layer.bias_gate, d_gate),
-        bias_up=gradient.of_bias(layer.bias_up, d_up),
-        bias_down=on_first_device(gradient.of_bias(layer.bias_down, d_outputs, weights[..., 0]), x.primal),
+    gradients = (
+        routing.sum_to_tokens(d_rows, None, FLOAT32),
+        d_weights,
+        gradient.of_weights(layer.w_gate, rows, d_gate),
+        gradient.of_weights(layer.w_up, rows, d_up),
+        gradient.of_weights(layer.w_down, (hidden * weights).astype(dtype), d_outputs),
+        gradient.of_bias(layer.bias_gate, d_gate),
+        gradient.of_bias(layer.bias_up, d_up),
+        on_first_device(gradient.of_bias(layer.bias_down, d_outputs, weights[..., 0]), x.primal),
     )
-    return jax.tree.map(lambda d, like: d.astype(like.dtype), gradients, layer)
+    return Layer._make(
+        None if d is None or like is None else d.astype(like.dtype)
+        for d, like in zip(gradients, layer, strict=True)
+    )
 
 
 def _with_preactivations(x: BackwardOperands, options: Options) -> BackwardOperands:
@@ -79,7 +83,9 @@ class _Gradients:
 
     def __init__(self, groups: Groups, dtype: np.dtype, options: Options) -> None:
         self._groups, self._transposed = groups, options.transpose_w
-        self._options = ragged.Options(name="moe_mlp_backward", out_dtype=dtype, on_kernel=options.on_kernel)
+        self._options = ragged.Options(
+            name="moe_mlp_backward", out_dtype=dtype, on_kernel=options.on_kernel, widens_to=dtype
+        )
 
     def of_rows(self, x: Factors, dtype: np.dtype) -> jax.Array:
         """`x` has a cotangent and a weight for each product that took these rows."""
@@ -88,7 +94,9 @@ class _Gradients:
         options = dataclasses.replace(self._options, out_dtype=dtype, transpose_b=not self._transposed)
         return multiply(x, self._groups, options).out
 
-    def of_weights(self, rows: jax.Array, cotangent: jax.Array) -> jax.Array:
+    def of_weights(self, w: jax.Array, rows: jax.Array, cotangent: jax.Array) -> jax.Array | None:
+        if isinstance(w, Quantized):
+            return None
         factors = Factors(cotangent, rows) if self._transposed else Factors(rows, cotangent)
         return multiply(factors, self._groups, dataclasses.replace(self._options, transpose_a=True)).out
 

@@ -3,9 +3,10 @@
 import dataclasses
 from collections.abc import Callable
 
+from jax_cluster._ops.matmul.operands import whole_blocks
 from jax_cluster._ops.moe.backward import moe_backward
 from jax_cluster._ops.moe.forward import moe_forward, preactivations
-from jax_cluster._ops.moe.operands import BackwardOperands, Layer, Operands, Options, Results
+from jax_cluster._ops.moe.operands import WEIGHTS, BackwardOperands, Layer, Operands, Options, Results
 from jax_cluster._runtime.launch import Launch
 from jax_cluster._runtime.transforms.signature import AxesTable
 from jax_cluster._runtime.types import PyTree
@@ -56,13 +57,13 @@ def _backward_axes(x: BackwardOperands, options: Options) -> AxesTable:
     return {"primal": _operand_axes(x, options), "gate": _SAVED, "up": _SAVED, "d_out": _TOKENS}
 
 
-_WEIGHTS = ("w_gate", "w_up", "w_down")
 FORWARD: Launch[Operands, Options, Results] = Launch(
     kernel=moe_forward,
     definition=_on_xla(moe_forward),
     operand_axes=_operand_axes,
     result_axes={"out": _TOKENS, "gate": _SAVED, "up": _SAVED},
-    anchors=_WEIGHTS,
+    anchors=WEIGHTS,
+    units=lambda x, options: whole_blocks(x.layer, _layer_axes(x, options)),
     on_shard=_forward_on_shard,
     on_auto_mesh=_forward_on_auto_mesh,
 )
@@ -71,6 +72,7 @@ BACKWARD: Launch[BackwardOperands, Options, Layer] = Launch(
     definition=_on_xla(moe_backward),
     operand_axes=_backward_axes,
     result_axes=_layer_axes,
-    anchors=_WEIGHTS,
+    anchors=WEIGHTS,
+    units=lambda x, options: whole_blocks(x.primal.layer, _layer_axes(x, options)),
     on_auto_mesh=_backward_on_auto_mesh,
 )

@@ -15,8 +15,11 @@ Combine = Callable[
 ]  # From the gate and the up branch to the hidden activations.
 
 
+WEIGHTS = ("w_gate", "w_up", "w_down")
+
+
 class Layer(NamedTuple):
-    """Everything that has a gradient."""
+    """Everything that has a gradient, but for `WEIGHTS` that are `Quantized`."""
 
     x: jax.Array  # [batch, sequence, token, D]
     weights: jax.Array  # [batch, sequence, token, k]

@@ -7,9 +7,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_cluster._ops.matmul import blocks
 from jax_cluster._ops.matmul.arguments import check_flags, is_dot_algorithm, warn_of_conversion
 from jax_cluster._ops.matmul.config import MatmulConfig
+from jax_cluster._ops.matmul.operands import FLOAT8_DTYPES
 from jax_cluster._ops.matmul.reference import accumulator_dtype
+from jax_cluster._ops.quantize.array import Quantized, transposed, with_leading_axes
 from jax_cluster._ops.ragged_dot import arguments, axes, vjp
 from jax_cluster._ops.ragged_dot.groups import Groups
 from jax_cluster._ops.ragged_dot.operands import Factors, Options
@@ -21,8 +24,8 @@ _Sharding = jax.NamedSharding | jax.P | None
 
 
 def ragged_dot(
-    lhs: ArrayLike,
-    rhs: ArrayLike,
+    lhs: ArrayLike | Quantized,
+    rhs: ArrayLike | Quantized,
     group_sizes: Integers,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
@@ -40,7 +43,7 @@ def ragged_dot(
 
     Args:
       lhs: `[M, K]`.
-      rhs: `[G, K, N]`. The kernels take both in bfloat16 or both in float16.
+      rhs: `[G, K, N]`. The kernels take both in bfloat16 or both in float16, or `Quantized` as in `matmul`.
       group_sizes: `[G]` integers, which may be traced. A negative size counts as 0, and groups are cut at M.
       precision: As in `jax.lax`. Products of 16-bit numbers are exact, and are always summed in float32.
       preferred_element_type: The result's dtype. By default that of the operands.
@@ -57,9 +60,9 @@ def ragged_dot(
       `[M, N]`.
     """
     check_flags(transpose_rhs=transpose_rhs)
-    lhs = check_shape("lhs", arguments.factor("lhs", lhs), ("M", "K"))
-    m, k = lhs.shape
-    rhs = check_shape("rhs", arguments.factor("rhs", rhs), ("G", "N", k) if transpose_rhs else ("G", k, "N"))
+    lhs, rhs = arguments.factors(lhs, rhs)
+    m, k = check_shape("lhs", lhs, ("M", "K")).shape
+    check_shape("rhs", rhs, ("G", "N", k) if transpose_rhs else ("G", k, "N"))
     count, n = rhs.shape[0], rhs.shape[1 if transpose_rhs else 2]
     sizes = check_shape("group_sizes", arguments.group_sizes(group_sizes), ("G",))
     arguments.check_group_count(sizes, count, has_offset=group_offset is not None)
@@ -70,7 +73,7 @@ def ragged_dot(
     options = _options(lhs, rhs, precision, preferred_element_type, config)
     options = dataclasses.replace(options, transpose_b=bool(transpose_rhs))
     groups = Groups.of_sizes(sizes[None], _offset(group_offset), count, m)
-    factors = Factors(lhs[None, None], rhs[None], bias=bias)
+    factors = Factors(with_leading_axes(lhs, 2), with_leading_axes(rhs, 1), bias=bias)
     return _placed(_multiply("ragged_dot", factors, groups, options, implementation)[0, 0], out_sharding)
 
 
@@ -142,9 +145,13 @@ def _multiply(
         batch, _, rows, width = x.a.shape
         widths = width, x.b.shape[2 if options.transpose_b else 3]
         dtypes = arguments.dtype_obstacle({"lhs": x.a, "rhs": x.b}, options.out_dtype)
+        if x.is_quantized:
+            dtypes = blocks.obstacle(("lhs", "rhs"), x.a, x.b, (False, options.transpose_b))
+            dtypes = dtypes or arguments.output_obstacle(options.out_dtype)
         return dtypes or arguments.size_obstacle(batch, groups.number, rows, widths)
 
-    warn_of_conversion(operation, implementation, lhs=x.a, rhs=x.b)
+    if not x.is_quantized:
+        warn_of_conversion(operation, implementation, lhs=x.a, rhs=x.b)
     if x.bias is not None and not jnp.can_cast(
         x.bias.dtype, accumulator_dtype(options.out_dtype), "same_kind"
     ):
@@ -153,6 +160,8 @@ def _multiply(
         return vjp.product(x, groups, options)
     if x.bias is not None and x.bias.dtype not in FLOATS:
         x = x._replace(bias=x.bias.astype(jnp.float32))
+    if x.a.dtype in FLOAT8_DTYPES and not options.transpose_b:  # As in `matmul`.
+        x, options = x._replace(b=transposed(x.b)), dataclasses.replace(options, transpose_b=True)
     options = dataclasses.replace(options, on_kernel=True, precision=None)
     return vjp.product(guarded(x, operation, implementation), groups, options)
 

@@ -12,6 +12,7 @@ from jax_cluster._ops.matmul import arguments as dense
 from jax_cluster._ops.matmul import limits
 from jax_cluster._ops.matmul.config import MatmulConfig
 from jax_cluster._ops.matmul.operands import FLOAT32, HALF_DTYPES
+from jax_cluster._ops.quantize.array import Quantized
 from jax_cluster._runtime.arguments import SYMBOLIC_SIZE, Integers, is_symbolic, saturated_int32
 from jax_cluster._runtime.transforms.sharding import replicated
 
@@ -23,6 +24,12 @@ def factor(name: str, value: ArrayLike) -> jax.Array:
     if not jnp.issubdtype(x.dtype, jnp.number):
         raise TypeError(f"{name} must hold numbers; got dtype {x.dtype}")
     return dense.refusing_float8_gradients(name, x)
+
+
+def factors(lhs: ArrayLike | Quantized, rhs: ArrayLike | Quantized) -> list[jax.Array]:
+    if isinstance(lhs, Quantized) or isinstance(rhs, Quantized):
+        return dense.factors("ragged_dot", None, lhs=lhs, rhs=rhs)
+    return [factor("lhs", lhs), factor("rhs", rhs)]
 
 
 def group_sizes(value: Integers) -> jax.Array:
@@ -52,8 +59,10 @@ def first_index(name: str, value: Integers) -> jax.Array:
 def result_dtype(
     lhs: jax.Array, rhs: jax.Array, precision: lax.PrecisionLike, preferred_element_type: DTypeLike | None
 ) -> np.dtype:
-    """That of `lax.dot`, which also raises for what it refuses."""
+    """That of `lax.dot`, which also raises for what it refuses. With a `Quantized` it is that of `matmul`."""
     vectors = [jax.ShapeDtypeStruct((1,), x.dtype) for x in (lhs, rhs)]
+    if isinstance(lhs, Quantized) or isinstance(rhs, Quantized):
+        vectors = [jax.ShapeDtypeStruct((1,), dense.result_dtype(None, dense.common_dtype(lhs, rhs)))] * 2
     for name, value in (("precision", precision), ("preferred_element_type", preferred_element_type)):
         try:
             result = jax.eval_shape(lambda a, b: lax.dot(a, b, **{name: value}), *vectors)  # type: ignore[arg-type]
@@ -78,6 +87,10 @@ def dtype_obstacle(operands: dict[str, jax.Array], out_dtype: np.dtype) -> str |
     if len(dtypes) > 1 or not dtypes <= set(HALF_DTYPES):
         given = ", ".join(f"{name} is {x.dtype}" for name, x in operands.items())
         return f"{given}, and the kernel takes all in bfloat16 or all in float16"
+    return output_obstacle(out_dtype)
+
+
+def output_obstacle(out_dtype: np.dtype) -> str | None:
     if out_dtype not in (*HALF_DTYPES, FLOAT32):
         return f"the output is {out_dtype}, and the kernel writes bfloat16, float16 and float32"
     return None

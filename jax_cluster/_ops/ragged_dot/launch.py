@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jax_cluster._ops.matmul import reference as dense
 from jax_cluster._ops.matmul.config import MatmulConfig
+from jax_cluster._ops.matmul.operands import whole_blocks
 from jax_cluster._ops.ragged_dot import reference
 from jax_cluster._ops.ragged_dot.groups import Groups
 from jax_cluster._ops.ragged_dot.operands import Factors, Operands, Options, Results, tuning_keys
@@ -17,6 +18,9 @@ from jax_cluster._runtime.tuning.tunable import Tunable
 
 def multiply(factors: Factors, groups: Groups, options: Options, sources: jax.Array | None = None) -> Results:
     """It has no derivative: see `vjp.product`. Beside a 16-bit factor, the other may be a float32 cotangent."""
+    if sources is not None and factors.is_quantized:  # The kernel's gather fills tiles of one panel.
+        take = jax.vmap(lambda a, rows: a.at[:, rows].get(mode="promise_in_bounds"))
+        factors, sources = factors._replace(a=take(per_example(factors.a, len(sources)), sources)), None
     row_numbers = jnp.arange(factors.a.shape[2] if sources is None else sources.shape[1], dtype=jnp.int32)[
         None
     ]
@@ -48,14 +52,16 @@ def _across_devices(x: Operands, options: Options, devices: Devices) -> Results:
     return Results(sums.astype(options.out_dtype))
 
 
-def _operand_axes(operands: Operands, options: Options) -> AxesTable:
+def _factor_axes(operands: Operands, options: Options) -> dict[str, str]:
     if options.transpose_a:
-        factors, ragged = {"a": "batch one contracted row", "b": "batch one contracted column"}, "contracted"
-    else:
-        b = "batch expert " + ("column contracted" if options.transpose_b else "contracted column")
-        a = f"batch one {'row' if operands.sources is None else 'source'} contracted"
-        bias, ragged = "batch expert column", "row"
-        factors = {"a": a, "b": b, "a2": a, "b2": b, "bias": bias, "bias2": bias}
+        return {"a": "batch one contracted row", "b": "batch one contracted column"}
+    b = "batch expert " + ("column contracted" if options.transpose_b else "contracted column")
+    a, bias = f"batch one {'row' if operands.sources is None else 'source'} contracted", "batch expert column"
+    return {"a": a, "b": b, "a2": a, "b2": b, "bias": bias, "bias2": bias}
+
+
+def _operand_axes(operands: Operands, options: Options) -> AxesTable:
+    factors, ragged = _factor_axes(operands, options), "contracted" if options.transpose_a else "row"
     groups = dict.fromkeys(Groups._fields, "batch expert")
     return {"factors": factors, "groups": groups, "row_numbers": f"batch {ragged}", "sources": "batch row"}
 
@@ -75,6 +81,7 @@ _ON_KERNEL: Launch[Operands, Options, Results] = Launch(
     result_axes=_result_axes,
     across_devices=_across_devices,
     tunable=Tunable("ragged_dot", MatmulConfig, _tuning_candidates, tuning_keys),
+    units=lambda x, options: whole_blocks(x.factors, _factor_axes(x, options)),
 )
 # The fallback is a launch too. Left to itself on a mesh, XLA would gather the weights for the definition's loop.
 _ON_XLA = dataclasses.replace(

@@ -9,6 +9,7 @@ import dataclasses
 from typing import NamedTuple
 
 import jax
+import numpy as np
 from jax import lax
 
 from jax_cluster._ops.matmul import operands as dense
@@ -42,8 +43,10 @@ class Operands(NamedTuple):
 class Options(dense.Options):
     """With `transpose_a` the form is a ragged contraction."""
 
-    on_kernel: bool
     precision: lax.PrecisionLike = None
+    widens_to: np.dtype | None = (
+        None  # That of the forward pass's rows, for a float32 cotangent by a `Quantized`.
+    )
 
 
 def result_shape(x: Operands, options: Options) -> tuple[int, int, int, int]:

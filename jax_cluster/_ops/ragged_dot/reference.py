@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 
 from jax_cluster._ops.matmul import reference as dense
+from jax_cluster._ops.quantize.array import Quantized, real, transposed
 from jax_cluster._ops.ragged_dot.groups import Groups
 from jax_cluster._ops.ragged_dot.operands import (
     ROW_FACTORS,
@@ -42,6 +43,8 @@ def definition(x: Operands, options: Options) -> Results:
             return blank
         own = lambda array: lax.dynamic_index_in_dim(array, index // (batch // len(array)))
         factors, groups = jax.tree.map(own, (x.factors, x.own_groups))
+        if isinstance(factors.a, Quantized):
+            factors = factors._replace(a=real(factors.a, jnp.float32))
         if x.sources is not None:
             factors = factors._replace(a=factors.a.at[:, :, own(x.sources)[0]].get(mode="promise_in_bounds"))
         return (_ragged_contraction if options.transpose_a else _ragged_rows)(factors, groups, blank, options)
@@ -53,17 +56,18 @@ def definition(x: Operands, options: Options) -> Results:
 
 def _ragged_rows(x: Factors, groups: Groups, blank: Results, options: Options) -> Results:
     def store_tile(group: jax.Array, tile: _Tile, results: Results) -> Results:
+        of_group = lambda array: lax.dynamic_index_in_dim(array, group, 1)
         given = {name: array for name, array in x._asdict().items() if array is not None}
         own = Factors(
             **{
-                name: tile.read(array) if name in ROW_FACTORS else lax.dynamic_index_in_dim(array, group, 1)
+                name: tile.read(array) if name in ROW_FACTORS else jax.tree.map(of_group, array)
                 for name, array in given.items()
             }
         )
-        transposed = lambda b: b.mT if options.transpose_b else b
-        branches = [_product(own.a, transposed(own.b), options)]
+        product = functools.partial(_product_with_weights, options=options)
+        branches = [product(own.a, own.b)]
         if own.b2 is not None:
-            second = _product(own.a if own.a2 is None else own.a2, transposed(own.b2), options)
+            second = product(own.a if own.a2 is None else own.a2, own.b2)
             branches = [*branches, second] if own.gated else [branches[0] + second]
         return jax.tree.map(tile.write, results, dense.epilogue(branches, own, options))
 
@@ -118,6 +122,11 @@ def _over_tiles[Carry](
 
 def _sum_dtype(a: jax.Array, b: jax.Array, options: Options) -> np.dtype:
     return jnp.result_type(*map(dense.accumulator_dtype, (a.dtype, b.dtype, options.out_dtype)))
+
+
+def _product_with_weights(a: jax.Array, b: jax.Array, options: Options) -> jax.Array:
+    a, b = dense.dequantized(a, transposed(b) if options.transpose_b else b)
+    return _product(a, b, options)
 
 
 def _product(a: jax.Array, b: jax.Array, options: Options) -> jax.Array:

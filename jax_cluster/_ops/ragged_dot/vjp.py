@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from jax_cluster._ops.matmul.operands import FLOAT32
+from jax_cluster._ops.matmul.operands import FLOAT8_DTYPES, FLOAT32
 from jax_cluster._ops.matmul.reference import accumulator_dtype
+from jax_cluster._ops.quantize.array import Quantized
 from jax_cluster._ops.ragged_dot.groups import Groups
 from jax_cluster._ops.ragged_dot.launch import multiply
 from jax_cluster._ops.ragged_dot.operands import Factors, Options
@@ -62,6 +63,7 @@ def _gradients(
         out_dtype=d_out.dtype,
         on_kernel=options.on_kernel,
         precision=options.precision,
+        widens_to=x.a.dtype if x.is_quantized else None,
     )
 
     def gradient(like: jax.Array, a: jax.Array, b: jax.Array, **flags: bool) -> jax.Array:
@@ -75,7 +77,7 @@ def _gradients(
             "b": lambda: gradient(x.b, x.a, d_out),
         }
     else:
-        groups = _sharded_as_experts(groups, x.b)
+        groups = _sharded_as_experts(groups, jax.tree.leaves(x.b)[0])
         of_b = (d_out, x.a) if options.transpose_b else (x.a, d_out)
         rules = {
             "a": lambda: gradient(x.a, d_out, x.b, transpose_b=not options.transpose_b),
@@ -99,10 +101,15 @@ def _summed_to(gradient: jax.Array, like: jax.Array) -> jax.Array:
     return sharded_like(gradient.astype(like.dtype), like)
 
 
+def _has_gradient(x: jax.Array | None) -> bool:
+    return x is not None and not isinstance(x, Quantized) and x.dtype not in FLOAT8_DTYPES
+
+
 def _backward(options: Options, saved: tuple[Factors, Groups], d_out: jax.Array) -> tuple[Factors, None]:
     x, groups = saved
-    given = [name for name, array in x._asdict().items() if array is not None]
-    return Factors(**_gradients(x, groups, d_out, options, given)), None
+    given = [name for name, array in x._asdict().items() if _has_gradient(array)]
+    gradients = _gradients(x, groups, d_out, options, given)
+    return Factors._make(map(gradients.get, Factors._fields)), None
 
 
 _on_kernel = jax.custom_vjp(_launch, nondiff_argnums=(2,))
@@ -118,7 +125,11 @@ def _(
     options: Options, primals: tuple[Factors, Groups], tangents: tuple[Factors, Groups]
 ) -> tuple[jax.Array, PyTree]:
     out = _on_xla(*primals, options)
-    varied = {name: d for name, d in tangents[0]._asdict().items() if not isinstance(d, SymbolicZero | None)}
+    varied = {
+        name: d
+        for name, d in tangents[0]._asdict().items()
+        if not isinstance(d, SymbolicZero | Quantized | None)
+    }
     if not varied or not jnp.issubdtype(out.dtype, jnp.inexact):
         return out, SymbolicZero(jax.typeof(out).to_tangent_aval())
     (leaves, tree), names = jax.tree.flatten(primals), tuple(varied)
@@ -128,7 +139,8 @@ def _(
         (x, groups), d = jax.tree.unflatten(tree, fixed[1:]), dict(zip(names, vector, strict=True))
         terms = [Factors(d["a"], x.b)] if "a" in d else []
         if d.keys() - {"a"}:
-            terms.append(Factors(x.a, d.get("b", jnp.zeros_like(x.b)), bias=d.get("bias")))
+            b = d["b"] if "b" in d else jax.tree.map(jnp.zeros_like, x.b)
+            terms.append(Factors(x.a, b, bias=d.get("bias")))
         return [functools.reduce(jnp.add, (product(term, groups, options) for term in terms))]
 
     def pull_back(fixed: _Arrays, cotangents: _Arrays) -> _Arrays:

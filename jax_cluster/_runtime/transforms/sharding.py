@@ -111,7 +111,7 @@ def _can_split(signature: Signature, axis: Axis, shards: int) -> bool:
         return shards % size == 0
 
     return (
-        signature.size(axis) % shards == 0
+        signature.size(axis) % (shards * signature.units.get(str(axis), 1)) == 0
         and all(allows(array, False) for array in signature.operands)
         and all(allows(array, True) for array in signature.results)
     )

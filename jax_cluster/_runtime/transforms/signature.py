@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,13 +30,13 @@ ArrayAxes = str | tuple[Axis, ...]  # A string has spaces between the names: "ba
 type AxesTable = Mapping[str, ArrayAxes | AxesTable]
 
 
-def axes_at(table: AxesTable, fields: Iterable[str]) -> tuple[Axis, ...]:
-    """The axes of the array that is reached through these nested fields."""
+def entry_at(table: AxesTable, fields: Iterable[str]) -> tuple[str, tuple[Axis, ...]]:
+    """The name and the axes of the array that these nested fields reach. One entry may serve a whole pytree."""
     field, *inner = fields
     found = table[field]
-    if inner:
-        return axes_at(cast(AxesTable, found), inner)
-    return tuple(found.split() if isinstance(found, str) else found)
+    if isinstance(found, Mapping):
+        return entry_at(found, inner)
+    return field, tuple(found.split() if isinstance(found, str) else found)
 
 
 class Array(NamedTuple):
@@ -69,6 +69,8 @@ class Signature:
     operands: tuple[Array, ...]
     results: tuple[Array, ...]
     anchors: tuple[str, ...] = ()  # The arrays that keep their sharding, whichever others must move for it.
+    # A device's part of these axes must be a multiple of so much.
+    units: Mapping[str, int] = dataclasses.field(default_factory=dict, hash=False)
 
     @property
     def arrays(self) -> tuple[Array, ...]:

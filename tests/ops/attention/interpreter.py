@@ -71,9 +71,6 @@ def _install():
         return token, jnp.stack([keys[view] for view in avals])
 
     def interpret_ptx(self, eqn, token, read_inputs):
-        if eqn.params["mgpu_fn"].__name__ == "fence":
-            where = {"mesh_location": self.mesh_location, "thread": self.thread}
-            return io_callback(callbacks.commit_smem, callbacks.TOKEN_SHAPE_DTYPE, token=token, **where), []
         if eqn.params["mgpu_fn"].__name__ not in ("add_pairs", "store_matrices"):
             return interpret_inline(self, eqn, token, read_inputs)
         key, value, *leaves = read_inputs()

@@ -14,6 +14,7 @@ from jax_cluster._ops.matmul.kernel import factors
 from jax_cluster._ops.matmul.kernel.epilogue import Epilogue, EpilogueScratch
 from jax_cluster._ops.matmul.kernel.main_loop import Arrays, Overlapped, multiply
 from jax_cluster._ops.matmul.kernel.plan import Plan
+from jax_cluster._ops.matmul.kernel.scales import Place
 from jax_cluster._ops.matmul.kernel.schedule import ALONG_K, Work, dense_schedule, rank
 from jax_cluster._ops.matmul.kernel.steps import EpilogueStep
 from jax_cluster._ops.matmul.operands import Operands
@@ -80,11 +81,17 @@ def _produce(plan: Plan, schedule: Schedule[Work], part: Index, terms: Sequence[
     terms[0].drain_after(schedule.count * plan.steps)
 
 
+def origin_of(plan: Plan, work: Work, part: Index = 0) -> Place:
+    return Place(
+        work.column, (work.split * plan.config.cluster_k + part) * (plan.steps_per_term * plan.tile_k)
+    )
+
+
 def produce_tile(
     plan: Plan, terms: Sequence[Pipeline], work_index: jax.Array, work: Work, part: Index = 0
 ) -> None:
     problem, steps = plan.problem, plan.steps_per_term
-    first_k = (work.split * plan.config.cluster_k + part) * (steps * plan.tile_k)
+    first_k = origin_of(plan, work, part).depth
     # A class of rows starts as far before 0 as its rows are misaligned. TMA reads zeros there.
     first_k -= work.row_class * (problem.k % plan.tile_k) & (plan.a_alignment // problem.itemsize - 1)
 
@@ -106,7 +113,13 @@ def _consume_tiles(plan: Plan, schedule: Schedule[Work], pipeline: Pipeline, epi
         stores = epilogue.held_stores(schedule[jnp.maximum(work_index - 1, 0)], held)
         overlapped: list[Overlapped] = [functools.partial(pl.when(work_index > 0), store) for store in stores]
         scalars = epilogue.operands.read_scalars(work)
-        sums, early = multiply(plan, pipeline, work_index, overlapped + epilogue.operands.loads(work))
+        sums, early = multiply(
+            plan,
+            pipeline,
+            work_index,
+            overlapped + epilogue.operands.loads(work),
+            origin=lambda _: origin_of(plan, work),
+        )
         return epilogue.finish(work, sums, scalars, early)
 
     held = lax.fori_loop(0, schedule.count, one_tile, epilogue.nothing_held())
@@ -131,7 +144,9 @@ def _consume_part_of_tile(
     work = schedule[0]
     work = work._replace(row=work.row + first_strip * STRIP)
     scalars = epilogue.operands.read_scalars(work)
-    own_sums, early = multiply(plan, pipeline, 0, epilogue.operands.loads(work))
+    own_sums, early = multiply(
+        plan, pipeline, 0, epilogue.operands.loads(work), origin=lambda _: origin_of(plan, work, part)
+    )
 
     plgpu.barrier_arrive(slots_unused)  # The sums overwrite the slots, so every consumer must have finished.
     plgpu.barrier_wait(slots_unused)

@@ -10,7 +10,8 @@ from jax_cluster._ops.matmul import limits, reference
 from jax_cluster._ops.matmul.config import MatmulConfig
 from jax_cluster._ops.matmul.kernel import block, cost, schedule
 from jax_cluster._ops.matmul.kernel.plan import Plan
-from jax_cluster._ops.matmul.kernel.problem import Problem, padded_length
+from jax_cluster._ops.matmul.kernel.problem import Problem, bytes_of, padded_length
+from jax_cluster._ops.matmul.kernel.quantized_operands import for_streams, with_whole_scales_apart
 from jax_cluster._ops.matmul.kernel.steps import epilogue_steps
 from jax_cluster._ops.matmul.operands import AXES, FLOAT32, Operands, Options, Results, dimensions
 from jax_cluster._pipeline.roles import launch
@@ -27,7 +28,7 @@ def run(operands: Operands, options: Options) -> Results:
     shape = (*operands.batch_shape, m, n)
     if 0 in (*shape, k):
         return reference.definition(operands, options)
-    operands = _with_batch_as_rows(operands, options)
+    operands = _with_batch_as_rows(with_whole_scales_apart(operands), options)
     plan = plan_for(Problem.of(operands, options), options)
     if plan.config.split_k == 1:
         results = Results(*_run(plan, operands, options))
@@ -101,7 +102,10 @@ def tuning_candidates(operands: Operands, options: Options) -> tuple[MatmulConfi
     if not all(x.size for x in jax.tree.leaves(operands)):
         return ()
     folded = jax.eval_shape(
-        lambda x: _with_batch_as_rows(_with_summed_group_as_depth(x, options), options), operands
+        lambda x: _with_batch_as_rows(
+            with_whole_scales_apart(_with_summed_group_as_depth(x, options)), options
+        ),
+        operands,
     )
     problem, device = Problem.of(folded, options), hardware.target_device()
     runners_up = cost.candidates(problem, device)[1:TUNED_CONFIGS]
@@ -135,14 +139,12 @@ def _with_batch_as_rows(operands: Operands, options: Options) -> Operands:
         if (
             options.transpose_a
             or rows * size > limits.LONGEST_AXIS
-            or any(x.shape[axis] > 1 for x in shared)
-            or any((x.shape[axis], x.shape[2]) != (size, rows) for x in per_row.values())
+            or any(x.shape[axis] > 1 for x in jax.tree.leaves(shared))
+            or any((x.shape[axis], x.shape[2]) != (size, rows) for x in jax.tree.leaves(per_row))
         ):
             break
         rows *= size
-        folded = {
-            name: x.reshape(len(x) if axis else 1, 1, rows, *x.shape[3:]) for name, x in per_row.items()
-        }
+        folded = jax.tree.map(lambda x: x.reshape(len(x) if axis else 1, 1, rows, *x.shape[3:]), per_row)
         operands = operands._replace(**folded)
     return operands
 
@@ -154,7 +156,7 @@ def approximates(options: Options) -> bool:
 
 
 def for_tma(x: jax.Array) -> jax.Array:
-    padding = padded_length(x.shape[-1], x.dtype.itemsize) - x.shape[-1]
+    padding = padded_length(x.shape[-1], bytes_of(x.dtype)) - x.shape[-1]
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, padding)]) if padding else x
 
 
@@ -167,13 +169,13 @@ def _run(plan: Plan, operands: Operands, options: Options) -> list[jax.Array]:
     scalars, has_rows = operands.for_epilogue(""), [*operands.for_epilogue("row column")]
     has_rows += [] if problem.transpose_a else ["a", "a2"]
 
-    def prepared(name: str, x: jax.Array | None) -> jax.Array | None:
-        if x is None or name in scalars:
+    def prepared(name: str, x: jax.Array) -> jax.Array:
+        if name in scalars:
             return x
         x = for_tma(x)
         return x.reshape(*x.shape[:2], *by_class, -1) if name in has_rows else x
 
-    operands = Operands._make(map(prepared, Operands._fields, operands))
+    operands = for_streams(operands, problem, prepared)
     out_types = [
         jax.ShapeDtypeStruct((*matrices, *by_class, padded_length(problem.n, dtype.itemsize)), dtype)
         for dtype in problem.result_dtypes

@@ -79,6 +79,8 @@ class Rates:
 
 
 RATES = Rates()
+# From counting instructions, and not from a fit: weights that an SM widens in a cycle, by its number of consumers.
+_WIDENED_WEIGHTS = {1: 16, 2: 26, 3: 28}
 
 
 @functools.lru_cache(maxsize=256)
@@ -90,7 +92,7 @@ def candidates(problem: Problem, device: DeviceInfo) -> tuple[MatmulConfig, ...]
 
 
 def _configs(problem: Problem, device: DeviceInfo) -> Iterator[MatmulConfig]:
-    steps = cdiv(problem.k * problem.itemsize, LINE_BYTES)
+    steps = cdiv(int(problem.k * problem.b_itemsize), LINE_BYTES)
     for tile_n, (cluster_m, cluster_n) in itertools.product(TILE_WIDTHS, _MULTICASTS):
         for tile_m in _tile_heights(problem, cluster_m):
             tiles = problem.batch * cdiv(problem.m, tile_m) * cdiv(problem.n, tile_n)
@@ -152,8 +154,20 @@ def _busy(plan: Plan) -> float:
 def _step_cycles(plan: Plan, rates: Rates) -> float:
     latency = rates.latency + rates.memory_latency * (2 * plan.problem.input_bytes > plan.device.l2_bytes)
     waiting = latency / (plan.stages - 1) if plan.steps * plan.waves > plan.stages else 0
+    if plan.problem.codes is not None:
+        return _overlapped(_widened_step_cycles(plan, rates), waiting)
     loading = max(_tma_cycles(plan, rates), _l2_cycles(plan, rates))
     return _overlapped(_multiply_cycles(plan, rates), loading, waiting)
+
+
+def _widened_step_cycles(plan: Plan, rates: Rates) -> float:
+    problem = plan.problem
+    multiplying = _multiply_cycles(plan, rates) * plan.tile_k / PANEL
+    widening = plan.tile_n * problem.branches * plan.tile_k / _WIDENED_WEIGHTS[plan.consumers]
+    # Memory delivers a part of a line more slowly, byte for byte.
+    row_bytes = (plan.tile_k if problem.transpose_b else plan.tile_n) * problem.b_itemsize
+    loading = plan.stage_bytes / LINE_BYTES * rates.distinct_row * _busy(plan) / (1 + (plan.tile_m > PANEL))
+    return _overlapped(multiplying, widening, loading * max(1, LINE_BYTES / row_bytes) ** 0.5)
 
 
 def _multiply_cycles(plan: Plan, rates: Rates) -> float:

@@ -4,7 +4,6 @@ The kernel computes the transposed tile, Cᵀ = BᵀAᵀ. Every operand is then 
 from an array of any size, and the rows of A land on wgmma's flexible side, where 16 rows cost 16 and not 64.
 """
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 
@@ -12,33 +11,48 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_cluster._ops.matmul.kernel.plan import Plan
+from jax_cluster._ops.matmul.kernel.scales import Place
 from jax_cluster._ops.matmul.kernel.schedule import ALONG_M, ALONG_N, Work
 from jax_cluster._ops.matmul.operands import Operands
-from jax_cluster._pipeline.formats import Panels, Slots, Tiled
+from jax_cluster._ops.quantize.array import Quantized
+from jax_cluster._pipeline.codes import Codes
+from jax_cluster._pipeline.formats import Panels, Slots, Tiled, TileFormat
 from jax_cluster._pipeline.registers import PANEL
 from jax_cluster._pipeline.streams import Corner, PairedStream, Stream
 from jax_cluster.primitives.scalar import Index
 from jax_cluster.primitives.smem import Ref
 
+RIGHT_FACTORS = ("b", "b2")  # By branch.
 
-def terms(plan: Plan, operands: Operands, height: int | None = None) -> list[tuple[Stream, Stream]]:
-    """For each product in the sum, the streams of `a` and of `b`. All terms pass through the same slots.
+
+def terms(plan: Plan, operands: Operands, height: int | None = None) -> list[tuple[Stream, ...]]:
+    """For each product in the sum, the streams of `a`, of `b` and of any grids. All terms pass through the same slots.
 
     `height`, here and below, is one of the plan's `heights`. By default it is the whole tile's.
     """
     x, batch_shape = operands, operands.batch_shape
-    factors = [(x.a, x.b), (x.a2, x.b2)][: plan.problem.terms]
-    up = x.b2 if x.gated else None
-    return [
-        (_a_stream(plan, a, batch_shape, height), _b_stream(plan, b, up, batch_shape)) for a, b in factors
-    ]
+
+    def streams(term: Operands) -> tuple[Stream, ...]:
+        a, b, up = (y.values if isinstance(y, Quantized) else y for y in (term.a, term.b, term.b2))
+        grids = (
+            Stream(getattr(getattr(term, name), tile.grid.field), tile, batch_shape=batch_shape)
+            for name, tile in plan.grid_tiles
+        )
+        return _a_stream(plan, a, batch_shape, height), _b_stream(plan, b, up, batch_shape), *grids
+
+    if x.a2 is None or x.b2 is None:
+        return [streams(x)]
+    return [streams(Operands(x.a, x.b)), streams(Operands(x.a2, x.b2))]
 
 
-def corners(plan: Plan, work: Work, k: Index) -> tuple[Corner, Corner]:
-    """Where the tiles of `a` and of `b` begin."""
+def corners(plan: Plan, work: Work, k: Index) -> list[Corner]:
+    """Where each stream's tile begins."""
     of_b = (work.column, k) if plan.problem.transpose_b else (k, work.column)
     of_a = (k, work.row) if plan.problem.transpose_a else (work.row, work.row_class, k)
-    return (*work.batch_index, *of_a), (*work.batch_index, *of_b)
+    of_grids = (
+        tile.corner(Place(work.row if name == "a" else work.column, k)) for name, tile in plan.grid_tiles
+    )
+    return [(*work.batch_index, *corner) for corner in (of_a, of_b, *of_grids)]
 
 
 def start_product(
@@ -51,7 +65,7 @@ def start_product(
     height: int | None = None,
 ) -> None:
     """Starts adding one slot's product for one panel of `b` to `accumulator`."""
-    (a_slots, b_slots), problem = slots, plan.problem
+    (a_slots, b_slots, *_), problem = slots, plan.problem
     b = b_slots.panel(slot, 0, block=panel) if problem.transpose_b else b_slots.panel(slot, panel)
     b = b.at[branch] if problem.branches > 1 else b
     b = b if problem.transpose_b else b.transpose((1, 0))
@@ -79,8 +93,17 @@ def _a_stream(plan: Plan, a: Ref, batch_shape: tuple[int, int], height: int | No
 
 
 def _b_stream(plan: Plan, b: Ref, up: Ref | None, batch_shape: tuple[int, int]) -> Stream:
-    tile = Panels(plan.tile_k, plan.tile_n, b.dtype, is_pair=up is not None)
-    if plan.problem.transpose_b:
-        tile = dataclasses.replace(tile, rows=plan.tile_n, columns=plan.tile_k, block_rows=PANEL)
+    problem = plan.problem
+    shape = (plan.tile_n, plan.tile_k) if problem.transpose_b else (plan.tile_k, plan.tile_n)
+    tile: TileFormat = Panels(*shape, b.dtype, PANEL if problem.transpose_b else None, is_pair=up is not None)
+    if problem.codes is not None:
+        tile = Codes(*shape, b.dtype, tiles=problem.branches)
     kind = Stream if up is None else functools.partial(PairedStream, second=up)
-    return kind(b, tile, batch_shape=batch_shape, multicast=ALONG_M if plan.config.cluster_m > 1 else None)
+    # It is loaded first, so its fence serves the grids too.
+    return kind(
+        b,
+        tile,
+        batch_shape=batch_shape,
+        multicast=ALONG_M if plan.config.cluster_m > 1 else None,
+        is_read_by_threads=bool(problem.grids),
+    )

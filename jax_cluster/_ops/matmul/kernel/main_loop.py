@@ -12,6 +12,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_cluster._ops.matmul.kernel import factors
 from jax_cluster._ops.matmul.kernel.plan import Plan
+from jax_cluster._ops.matmul.kernel.quantized_loops import Part, Scales, sum_of_widened
+from jax_cluster._ops.matmul.kernel.scales import Place
 from jax_cluster._pipeline.formats import Slots
 from jax_cluster._pipeline.pipeline import Pipeline
 from jax_cluster._pipeline.registers import PANEL, zeros
@@ -23,6 +25,7 @@ Arrays = list[jax.Array]
 Sums = Sequence[Arrays]  # By panel, then by branch: float32 [64 columns, rows].
 Overlapped = Callable[[], Arrays | None]  # A part of the epilogue that overlaps the main loop.
 RowCount = Callable[[Arrays], jax.Array]  # A tile's rows, from what the overlapped functions have returned.
+Origin = Callable[[Arrays], Place]  # Likewise, where its first slot of `b` begins.
 
 
 class Product(Protocol):
@@ -36,17 +39,26 @@ def multiply(
     work_index: Index,
     overlapped: Sequence[Overlapped],
     rows: RowCount | None = None,
+    origin: Origin | None = None,
 ) -> tuple[Sums, Arrays]:
     """This consumer's sums for one of the block's tiles, and all that the `overlapped` functions return.
 
-    The sums past its `rows` may be anything.
+    The sums past its `rows` may be anything. With a quantised factor it needs the `origin`.
     """
     branches = plan.problem.branches
     # If ptxas could see through this, it would hoist the wgmmas' descriptors out of the loop and spill them.
     first_step = lax.optimization_barrier(jnp.int32(work_index * plan.steps))
     products = own_products(plan, pipeline.slots)
-    if plan.problem.promotes:
-        sums, returned = _sum_with_promotion(plan, pipeline, first_step, products, overlapped)
+    if plan.problem.promotes or plan.problem.grids:
+        # These run first, since steps that were unrolled around them would spill registers.
+        returned = [x for function in overlapped for x in function() or ()]
+        scales = (
+            Scales(plan, pipeline, first_step, origin(returned)) if origin and plan.problem.grids else None
+        )
+        if scales and not plan.problem.promotes:
+            sums = sum_of_widened(plan, pipeline, first_step, scales)
+        else:
+            sums = _sum_with_promotion(plan, pipeline, first_step, products, scales)
     else:
         sums, returned = _sum_in_accumulators(plan, pipeline, first_step, products, overlapped, rows)
     return [sums[i : i + branches] for i in range(0, len(sums), branches)], returned
@@ -123,9 +135,12 @@ def _sum_with_promotion(
     pipeline: Pipeline,
     first_step: jax.Array,
     products: Sequence[Product],
-    overlapped: Sequence[Overlapped],
-) -> tuple[Arrays, Arrays]:
-    """The float8 tensor cores keep about 14 bits of a sum, so each step's is added to one in float32."""
+    scales: Scales | None,
+) -> Arrays:
+    """The float8 tensor cores keep about 14 bits of a sum, so each step's is added to one in float32.
+
+    As in DeepGEMM, the blocks' scales multiply it on the way.
+    """
     accumulator_type = plgpu.ACC((PANEL, plan.tile_m), jnp.float32)
 
     def take_step(index: jax.Array, sums: Arrays) -> Arrays:
@@ -138,11 +153,15 @@ def _sum_with_promotion(
         pipeline.wait(step)
         for i, product in enumerate(products):
             part = pl.run_scoped(functools.partial(sum_of_step, product), accumulator_type)
+            if scales:
+                sums[i] += part * scales.of_product(index, Part(*divmod(i, plan.problem.branches)))
+                continue
             if product is products[-1]:
                 pipeline.release(step)
             sums[i] += part
+        if scales:
+            sums = lax.optimization_barrier(sums)  # The scales are read before the slot is released.
+            pipeline.release(step)
         return sums
 
-    # These run first, since steps that were unrolled around them would spill registers.
-    returned = [x for function in overlapped for x in function() or ()]
-    return lax.fori_loop(0, plan.steps, take_step, [zeros(plan.tile_m)] * len(products)), returned
+    return lax.fori_loop(0, plan.steps, take_step, [zeros(plan.tile_m)] * len(products))

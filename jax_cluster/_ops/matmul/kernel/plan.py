@@ -9,6 +9,7 @@ from jax.experimental.pallas import cdiv
 
 from jax_cluster._ops.matmul.config import MatmulConfig
 from jax_cluster._ops.matmul.kernel.problem import Problem
+from jax_cluster._ops.matmul.kernel.scales import GridTile
 from jax_cluster._pipeline.formats import VECTOR_BOX
 from jax_cluster._pipeline.registers import PANEL
 from jax_cluster._pipeline.roles import Registers
@@ -24,6 +25,9 @@ _USEFUL_STAGES = 8
 _USEFUL_RING_BYTES = 160 << 10
 _MOST_STEPS_FOR_ALIGNMENT = 1.03
 _STEPS_TO_HIDE_TWO_LOADS = 10
+_LARGEST_WIDENED_STAGE = 52 << 10  # Four fit.
+_SCALING_REGISTERS = 12
+_WIDENING_REGISTERS = 48  # For the weights that are being multiplied, and for the next.
 
 # By the number of consumer warpgroups: each role's registers, and how many of a consumer's may hold data.
 _REGISTERS = {1: (None, 200), 2: (Registers(40, 232), 196), 3: (Registers(32, 160), 128)}
@@ -36,7 +40,7 @@ class Plan:
         self.problem = problem = problem.without_epilogue() if config.split_k > 1 else problem
         self.config, self.device = config, device
         self.tile_m, self.tile_n = config.tile_m, config.tile_n
-        self.tile_k = SWIZZLE_BYTES // problem.itemsize
+        self.tile_k = SWIZZLE_BYTES // problem.itemsize if problem.codes is None else self._widened_depth()
         self.consumers = 2 if config.tile_n == 256 else config.tile_n // PANEL
         self.panels = config.tile_n // PANEL // self.consumers  # Of each consumer.
         self.sharers = config.cluster_m * config.cluster_n  # Blocks that multicast to each other.
@@ -78,7 +82,31 @@ class Plan:
 
         Tiles that store the same element must sum it in the same order.
         """
-        return not self.overlaps
+        return not self.overlaps and not self.problem.grids
+
+    def _widened_depth(self) -> int:
+        """Memory bounds thin tiles, and reads long rows of codes fastest."""
+        problem = self.problem
+        longest = min(SWIZZLE_BYTES / problem.b_itemsize, max(PANEL, problem.k))
+        return next(
+            depth
+            for depth in (4 * PANEL, 2 * PANEL, PANEL)
+            if depth == PANEL or (depth <= longest and self._factor_bytes(depth) <= _LARGEST_WIDENED_STAGE)
+        )
+
+    def _factor_bytes(self, depth: int) -> int:
+        problem = self.problem
+        return int(
+            depth * (self.tile_m * problem.itemsize + self.tile_n * problem.branches * problem.b_itemsize)
+        )
+
+    @functools.cached_property
+    def grid_tiles(self) -> list[tuple[str, GridTile]]:
+        """In the order of their streams, which follow the factors'."""
+        return [
+            (name, GridTile(grid, self.tile_m if name == "a" else self.tile_n, self.tile_k))
+            for name, grid in self.problem.grids
+        ]
 
     def _band(self) -> int:
         """The width, in tiles, of the bands through which the tiles are taken."""
@@ -140,12 +168,16 @@ class Plan:
 
     @property
     def accumulator_registers(self) -> int:
-        return (self.panels * self.problem.branches + self.problem.promotes) * self.tile_m // 2
+        problem, products = self.problem, self.panels * self.problem.branches
+        sums = (products + problem.promotes) * self.tile_m // 2
+        if problem.codes is not None:
+            return sums + _WIDENING_REGISTERS
+        return sums + _SCALING_REGISTERS * (bool(problem.grids) and problem.branches > 1)
 
     @property
     def spare_registers(self) -> int:
         problem = self.problem
-        if problem.promotes:
+        if problem.promotes or problem.grids:
             return 0
         # Each further array costs some addresses, and three consumers leave none to spare for them.
         arrays = problem.row_vectors + problem.column_vectors + len(problem.result_dtypes) - 1
@@ -159,7 +191,7 @@ class Plan:
 
     @property
     def stage_bytes(self) -> int:
-        return (self.tile_m + self.tile_n * self.problem.branches) * SWIZZLE_BYTES
+        return self._factor_bytes(self.tile_k) + sum(tile.bytes for _, tile in self.grid_tiles)
 
     @functools.cached_property
     def stages(self) -> int:
@@ -222,7 +254,9 @@ class Plan:
     def _epilogue_bytes(self, piece_rows: int, most: int) -> int:
         staging = sum(dtype.itemsize * count for dtype, count in self._buffers(piece_rows, most).items())
         row_vector = cdiv(self.consumers * self.row_vector_length * 4, _ALIGNMENT)
-        vectors = self.problem.column_vectors + self.problem.row_vectors * row_vector
+        vectors = (
+            self.problem.column_vectors + self.problem.row_vectors * row_vector + len(self.problem.grids)
+        )
         return self.consumers * staging * piece_rows * PANEL + vectors * _ALIGNMENT + _BARRIER_BYTES
 
     @property
@@ -239,6 +273,8 @@ class Plan:
         device = self.device
         if self.problem.transpose_a and self.tile_m % PANEL:
             return f"with a transposed left operand tile_m must be a multiple of {PANEL}"
+        if self.problem.grids and (len(self.row_spans) > 1 or self.config.cluster_m > 1):
+            return "with a quantised factor, cluster_m must be 1, and tile_m at most 256, or 192 if tile_n is 192"
         if self.accumulator_registers > self._data_registers:
             return (
                 f"its accumulators need {self.accumulator_registers} registers a thread, and the limit is "

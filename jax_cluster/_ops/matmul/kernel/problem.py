@@ -3,21 +3,28 @@
 import dataclasses
 import math
 
+import jax
 import numpy as np
 
+from jax_cluster._ops.matmul.kernel.scales import Grid
 from jax_cluster._ops.matmul.operands import FLOAT32, Operands, Options, dimensions
+from jax_cluster._ops.quantize.array import Quantized
 
 LINE_BYTES = 128  # Of the caches.
 _TMA_STRIDE_BYTES = 16
 
 
-def padded_length(length: int, itemsize: int) -> int:
+def bytes_of(dtype: np.dtype) -> float:
+    return jax.dtypes.itemsize_bits(dtype) / 8
+
+
+def padded_length(length: int, itemsize: float) -> int:
     """Rows that TMA cannot step over are padded. Long ones may then as well fill their cache lines."""
     size = length * itemsize
     if size % _TMA_STRIDE_BYTES == 0:
         return length
     unit = LINE_BYTES if size > 8 * LINE_BYTES else _TMA_STRIDE_BYTES
-    return (size + -size % unit) // itemsize
+    return int((size + -size % unit) // itemsize)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,18 +41,29 @@ class Problem:
     terms: int = 1  # Products that are summed.
     branches: int = 1  # Products that the activation combines.
     promotes: bool = False  # Each step's float8 sum is added to a float32 total.
+    codes: np.dtype | None = None  # The dtype of `b`, if the consumers widen it.
+    grids: tuple[
+        tuple[str, Grid], ...
+    ] = ()  # The quantised factors' numbers for each block, by the factor's name.
     result_dtypes: tuple[np.dtype, ...]
     residual_dtype: np.dtype | None = None  # Of the epilogue's operand that has the output's shape, if any.
     row_vectors: int = 0
     column_vectors: int = 0
 
     @classmethod
-    def of(cls, operands: Operands, options: Options) -> "Problem":
+    def of(cls, operands: Operands, options: Options, begins_at_any_row: bool = False) -> "Problem":
         m, n, k = dimensions(operands, options)
         branches = 2 if operands.gated else 1
         kept = () if options.preactivation_dtype is None else (options.preactivation_dtype,) * branches
         matrices = operands.for_epilogue("row column").values()
         assert len(matrices) <= 1, "the staging buffers take in one operand"
+        a, b, grids = operands.a, operands.b, list[tuple[str, Grid]]()
+        if isinstance(a, Quantized):
+            grids += [("a", grid) for grid in Grid.of_left(a, begins_at_any_row)]
+        if isinstance(b, Quantized):
+            of_b = Grid.of_right(b, options.transpose_b, a.dtype)
+            grids += [(name, grid) for name in ("b", "b2")[:branches] for grid in of_b]
+        is_float8 = a.dtype.itemsize == 1
         return cls(
             m=m,
             n=n,
@@ -56,7 +74,10 @@ class Problem:
             transpose_b=options.transpose_b,
             terms=1 if operands.a2 is None else 2,
             branches=branches,
-            promotes=operands.a.dtype.itemsize == 1 and not options.fast_accumulation,
+            disjoint_tiles=bool(grids),  # So that they begin where blocks do.
+            promotes=is_float8 and (bool(grids) or not options.fast_accumulation),
+            codes=b.dtype if grids and not is_float8 else None,
+            grids=tuple(grids),
             result_dtypes=(options.out_dtype, *kept),
             residual_dtype=next((x.dtype for x in matrices), None),
             row_vectors=len(operands.for_epilogue("row")),
@@ -68,8 +89,13 @@ class Problem:
         return 2 * self.batch * self.m * self.n * self.k * self.terms * self.branches
 
     @property
+    def b_itemsize(self) -> float:
+        return self.itemsize if self.codes is None else bytes_of(self.codes)
+
+    @property
     def input_bytes(self) -> int:
-        return self.batch * self.terms * (self.m + self.n * self.branches) * self.k * self.itemsize
+        per_depth = self.m * self.itemsize + self.n * self.branches * self.b_itemsize
+        return int(self.batch * self.terms * per_depth * self.k)
 
     @property
     def output_bytes(self) -> int:
@@ -86,7 +112,7 @@ class Problem:
         TMA is slow on rows that start within a cache line, and with a ragged K most do. But rows that are a class
         apart are off by the same amount, so a tile can take the rows of one class and start K that much early.
         """
-        if self.transpose_a or self.row_vectors or self.k * self.itemsize % _TMA_STRIDE_BYTES:
+        if self.transpose_a or self.row_vectors or self.grids or self.k * self.itemsize % _TMA_STRIDE_BYTES:
             return [1]
         return [n for n in (8, 4, 2, 1) if self.m % n == 0 and n * self.alignment(self.k) <= LINE_BYTES]
 

@@ -24,7 +24,8 @@ class EpilogueStep(Protocol):
 
 def epilogue_steps(operands: Operands, options: Options) -> list[EpilogueStep]:
     given, steps = operands._asdict(), list[EpilogueStep]()
-    steps += [Scale(name) for name in ("scale_a", "scale_b") if given[name] is not None]
+    branches = {"scale_a": None, "scale_b": None if operands.scale_b2 is None else 0, "scale_b2": 1}
+    steps += [Scale(name, only=branch) for name, branch in branches.items() if given[name] is not None]
     steps += [Add(name, to=i) for i, name in enumerate(("bias", "bias2")) if given[name] is not None]
     if options.activation is not None:
         steps.append(Activate(options.activation, keeps_arguments=options.preactivation_dtype is not None))
@@ -36,9 +37,10 @@ def epilogue_steps(operands: Operands, options: Options) -> list[EpilogueStep]:
 @dataclasses.dataclass(frozen=True)
 class Scale:
     operand: str
+    only: int | None = None  # Which of the values, if not all.
 
     def __call__(self, values: list[jax.Array], read: Read) -> list[jax.Array]:
-        return [x * read(self.operand) for x in values]
+        return [x * read(self.operand) if self.only in (None, i) else x for i, x in enumerate(values)]
 
 
 @dataclasses.dataclass(frozen=True)

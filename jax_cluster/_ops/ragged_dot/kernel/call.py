@@ -10,7 +10,9 @@ from jax_cluster._ops.matmul.kernel import block, schedule
 from jax_cluster._ops.matmul.kernel.call import TUNED_CONFIGS, approximates, for_tma
 from jax_cluster._ops.matmul.kernel.plan import Plan
 from jax_cluster._ops.matmul.kernel.problem import Problem, padded_length
+from jax_cluster._ops.matmul.kernel.quantized_operands import for_streams
 from jax_cluster._ops.matmul.kernel.steps import epilogue_steps
+from jax_cluster._ops.matmul.operands import FLOAT32
 from jax_cluster._ops.ragged_dot import reference
 from jax_cluster._ops.ragged_dot.arguments import size_obstacle
 from jax_cluster._ops.ragged_dot.groups import Groups
@@ -35,13 +37,16 @@ from jax_cluster._runtime.transforms.signature import per_example
 def run(x: Operands, options: Options) -> Results:
     if _is_empty(x):
         return reference.definition(x, options)
-    if x.factors.a.dtype != x.factors.b.dtype:
+    if _has_float32_factor(x):
         return with_float32_factor(run, x, options)
     batch, matrices, m, n = result_shape(x, options)
     widths = x.factors.a.shape[3], n
     refuse_after_vmap("ragged_dot", size_obstacle(batch, x.groups.number, x.row_numbers.size, widths))
     plan = _plan(x, options)
-    factors, groups = _for_streams(x, options), Groups._make(per_example(y, batch) for y in x.own_groups)
+    factors, groups = (
+        _for_streams(x, options, plan),
+        Groups._make(per_example(y, batch) for y in x.own_groups),
+    )
     shapes = [
         jax.ShapeDtypeStruct((batch, matrices, m, 1, padded_length(n, dtype.itemsize)), dtype)
         for dtype in plan.problem.result_dtypes
@@ -73,7 +78,7 @@ def run(x: Operands, options: Options) -> Results:
 
 def tuning_candidates(x: Operands, options: Options) -> tuple[MatmulConfig, ...]:
     """The cost model's runners-up."""
-    if _is_empty(x) or x.factors.a.dtype != x.factors.b.dtype:
+    if _is_empty(x) or _has_float32_factor(x):
         return ()
     return tuple(candidates(_problem(x, options), x.groups.number, hardware.target_device())[1:TUNED_CONFIGS])
 
@@ -82,10 +87,16 @@ def _is_empty(x: Operands) -> bool:
     return not all(array.size for array in jax.tree.leaves(x))
 
 
+def _has_float32_factor(x: Operands) -> bool:
+    return FLOAT32 in (x.factors.a.dtype, x.factors.b.dtype)
+
+
 def _problem(x: Operands, options: Options) -> Problem:
     # Padding for TMA makes a vector even of a bias with one column.
     biases = sum(bias is not None for bias in (x.factors.bias, x.factors.bias2))
-    whole = dataclasses.replace(Problem.of(x.factors, options), batch=x.batch, column_vectors=biases)
+    whole = dataclasses.replace(
+        Problem.of(x.factors, options, begins_at_any_row=True), batch=x.batch, column_vectors=biases
+    )
     return whole if x.sources is None else dataclasses.replace(whole, m=x.row_numbers.size, gathers=True)
 
 
@@ -97,13 +108,11 @@ def _plan(x: Operands, options: Options) -> Plan:
     return plan
 
 
-def _for_streams(x: Operands, options: Options) -> Factors:
-    def prepared(name: str, array: jax.Array | None) -> jax.Array | None:
-        if array is None:
-            return None
+def _for_streams(x: Operands, options: Options, plan: Plan) -> Factors:
+    def prepared(name: str, array: jax.Array) -> jax.Array:
         if x.factors.batch_shape[0] < x.batch:  # The streams count examples by the factors alone.
             array = per_example(array, x.batch, keep_shared=True)
         has_row_classes = name in ROW_FACTORS and not options.transpose_a
         return for_tma(array)[:, :, :, None] if has_row_classes else for_tma(array)
 
-    return Factors._make(map(prepared, Factors._fields, x.factors))
+    return for_streams(x.factors, plan.problem, prepared)

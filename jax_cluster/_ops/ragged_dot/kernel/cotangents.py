@@ -17,6 +17,9 @@ def with_float32_factor(
 ) -> Results:
     """Rounds that factor. For float16 it is first scaled into range, with a unit for each sum that it joins."""
     name, dtype = ("b", x.factors.a.dtype) if x.factors.a.dtype in HALF_DTYPES else ("a", x.factors.b.dtype)
+    if x.factors.is_quantized:
+        assert options.widens_to is not None
+        dtype = options.widens_to
     wide = getattr(x.factors, name)
     replaced = lambda values: x._replace(factors=x.factors._replace(**{name: values.astype(dtype)}))
     if dtype != jnp.float16:

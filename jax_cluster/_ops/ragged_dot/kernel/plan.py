@@ -50,7 +50,7 @@ class RowsPlan(Plan):
 
     @property
     def heights(self) -> list[int]:
-        if len(self.row_spans) > 1:
+        if len(self.row_spans) > 1 or self.problem.grids:
             return super().heights
         unit = max(_LEAST_CUT, 16 * cdiv(self.tile_m, 16 * _CUTS))
         return [*range(unit, self.tile_m, unit), self.tile_m]

@@ -86,7 +86,12 @@ def _consume_tiles(plan: Plan, schedule: SpanSchedule, pipeline: Pipeline, epilo
 
         place, held = last
         sums, place = multiply(
-            plan, pipeline, work_index, [*epilogue.held_stores(_at(place), held), look_up], _rows
+            plan,
+            pipeline,
+            work_index,
+            [*epilogue.held_stores(_at(place), held), look_up],
+            _rows,
+            lambda place: block.origin_of(plan, _at(place)),
         )
         return place, epilogue.finish(_at(place), sums, {}, [])
 

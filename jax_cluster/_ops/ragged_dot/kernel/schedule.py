@@ -59,9 +59,8 @@ class SpanSchedule:
         start, end = (self._table[int(Before.ROWS), span + i] - example * self._rows for i in (0, 1))
         number -= self._table[self._tile_rows, span] * plan.tile_columns
         row, column = banded_position(number, _tile_rows(end - start, plan), plan.tile_columns, plan.band)
-        column = lax.min(
-            (column * plan.config.cluster_n + rank(plan, ALONG_N)) * plan.tile_n, plan.last_column
-        )
+        column = (column * plan.config.cluster_n + rank(plan, ALONG_N)) * plan.tile_n
+        column = column if plan.problem.disjoint_tiles else lax.min(column, plan.last_column)
         return Work((example, own_span - 1), 0, start + row * plan.tile_m, 0, column, end)
 
     def _span_of(self, tile_row: jax.Array) -> jax.Array:

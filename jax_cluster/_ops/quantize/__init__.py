@@ -1,0 +1,1 @@
+"""Quantised arrays, and the float8 operands of the training recipes."""
