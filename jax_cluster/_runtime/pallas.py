@@ -7,8 +7,10 @@ from jax_cluster._runtime import hardware, jax_internals
 
 # What the kernels take from modules that have no stable interface. A test keeps this equal to the source.
 _NAMES = {
-    "jax.experimental.mosaic.gpu": "FragmentedArray c",
-    "jax.experimental.mosaic.gpu.utils": "bitcast getelementptr inline_ptx memref_ptr memref_slice thread_idx",
+    "jax.experimental.mosaic.gpu": "FragmentedArray WGMMA_LAYOUT c",
+    "jax.experimental.mosaic.gpu.utils": """
+        bitcast dtype_to_ir_type getelementptr inline_ptx memref_ptr memref_slice thread_idx
+    """,
     "jax.experimental.pallas": "MemoryRef Slice cdiv ds loop run_scoped when",
     "jax.experimental.pallas.mosaic_gpu": """
         ACC Barrier ClusterBarrier CompilerParams Layout LoweringSemantics RefType RefUnion SMEM
@@ -21,7 +23,7 @@ _NAMES = {
     "jaxlib.mlir.dialects.llvm": "inline_asm ptrtoint",
     "jaxlib.mlir.dialects.memref": "load",
     "jaxlib.mlir.dialects.vector": "extract",
-    "jaxlib.mlir.ir": "IndexType IntegerType Type Value",
+    "jaxlib.mlir.ir": "IndexType IntegerType Type Value VectorType",
 }
 # For `fence.sync_restrict`. The next newest of our instructions, `red.v2.f32`, needs 8.1.
 _OLDEST_PTX = (8, 6)

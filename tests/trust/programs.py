@@ -17,6 +17,7 @@ from tests.ops.im2col import cases as im2col_cases
 from tests.ops.loss import cases as loss_cases
 from tests.ops.matmul import cases as matmul_cases
 from tests.ops.moe import cases as moe_cases
+from tests.ops.quantize import cases as quantized_cases
 from tests.ops.ragged_dot import cases as ragged_cases
 from tests.support.accuracy import assert_residual
 
@@ -115,7 +116,7 @@ class RaggedDot:
 class Drawn:
     """A case that draws and judges its own arguments."""
 
-    case: moe_cases.Case | loss_cases.Case
+    case: moe_cases.Case | loss_cases.Case | quantized_cases.Case | quantized_cases.RecipeCase
 
     def function(self, implementation):
         return self.case.function(implementation)
@@ -268,7 +269,7 @@ def every_kernel():
     latent = functools.partial(
         decode, lengths=(2000, *range(1, 140)), heads=16, kv_heads=1, dim=576, value_dim=512
     )
-    float8 = (jnp.float8_e4m3fn,) * 2
+    float8, quantized = (jnp.float8_e4m3fn,) * 2, quantized_cases.Case
     return {
         "attention": Attention(attention(causal=True, key_lengths=(300, 77), sinks=True)),
         "attention-h64": Attention(attention(B=9, N=8, K=4, H=64, deterministic=True)),
@@ -302,6 +303,11 @@ def every_kernel():
         "loss-logits": Drawn(
             loss_cases.Case(tokens=(700,), V=4999, transposed=True, smoothing=0.1, reduction="none")
         ),
+        "quantized-widened": Drawn(quantized(quantized_cases.GPTQ, 300, 1600, 1216, gradients=True)),
+        "quantized-experts": Drawn(
+            quantized(quantized_cases.MXFP4, 40, 1600, 2880, "ragged", transposed=True)
+        ),
+        "quantized-recipe": Drawn(quantized_cases.RecipeCase("float8_blocks", (700,), 1416, 1100)),
         "decode-short": Decode(decode(lengths=(700, 1, 70))),
         "decode-by-length": Decode(decode(lengths=(3000, 1, 70), capacity=20_000, tokens=4, mask="tree")),
         "decode-step": Decode(decode(capacity=20_000, cache_dtype=jnp.float8_e4m3fn, window=200), step=True),

@@ -14,6 +14,7 @@ from tests.ops.im2col import cases as im2col_cases
 from tests.ops.loss import cases as loss_cases
 from tests.ops.matmul import cases as matmul_cases
 from tests.ops.moe import cases as moe_cases
+from tests.ops.quantize import cases as quantized_cases
 from tests.ops.ragged_dot import cases as ragged_cases
 from tests.trust.programs import Attention, Decode, Drawn, Im2col, Matmul, RaggedDot
 
@@ -24,6 +25,7 @@ FAMILIES = {  # How to make a program, how many programs, and how many draws of 
     "ragged_dot": (lambda seed: RaggedDot(ragged_cases.random_case(seed, largest=700)), 16, 15),
     "moe_mlp": (lambda seed: Drawn(moe_cases.random_case(seed)), 8, 4),
     "loss": (lambda seed: Drawn(loss_cases.random_case(seed)), 16, 4),
+    "quantized": (lambda seed: Drawn(quantized_cases.random_case(seed)), 32, 3),
     "decode": (lambda seed: Decode(decode_tests.random_case(seed), step=seed % 3 == 0), 50, 14),
     "paged": (lambda seed: Decode(decode_cases.random_paged_case(seed), step=seed % 3 == 0), 30, 8),
     "im2col": (lambda seed: Im2col(im2col_cases.random_case(seed)), 12, 15),

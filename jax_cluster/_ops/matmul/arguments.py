@@ -146,7 +146,7 @@ def warn_of_conversion(operation: str, implementation: Implementation, **operand
         if floats and jnp.issubdtype(x.dtype, jnp.integer) and implementation != "xla":
             warn_once(
                 f"jax_cluster.{operation} has no product of {floats[0]} by {x.dtype}, so it converts the whole "
-                f"of {name} to floats on every call. If {name} is a weight, convert it once, beforehand.",
+                f"of {name} to floats on every call. If {name} is a weight, convert it once, or make it a Quantized.",
                 UserWarning,
             )
 

@@ -19,7 +19,7 @@ class BlockSize(NamedTuple):
     @classmethod
     def of(cls, x: Quantized, depth_is_last: bool) -> "BlockSize":
         pairs = zip(full_block(x)[-2:], x.scales.shape[-2:], strict=True)
-        return cls(*[WHOLE if count == 1 else size for size, count in pairs][:: 1 if depth_is_last else -1])
+        return cls(*[WHOLE if count <= 1 else size for size, count in pairs][:: 1 if depth_is_last else -1])
 
     def for_widening(self) -> "BlockSize | None":
         """The largest that divides this one and that the kernel can read. XLA repeats the scales for it."""

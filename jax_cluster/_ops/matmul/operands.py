@@ -1,6 +1,7 @@
 """What every product, forward or backward, is reduced to."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
@@ -46,7 +47,8 @@ class Operands(NamedTuple):
     @property
     def batch_shape(self) -> tuple[int, int]:
         batch, group = zip(*(x.shape[:2] for x in jax.tree.leaves(self)), strict=True)
-        return min(batch) and max(batch), min(group) and max(group)
+        whole = lambda sizes: 0 if 0 in sizes else functools.reduce(jax.core.max_dim, sizes)
+        return whole(batch), whole(group)
 
     @property
     def is_quantized(self) -> bool:

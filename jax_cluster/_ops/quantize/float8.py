@@ -57,8 +57,7 @@ def definition(x: Operands, options: Options) -> Results:
         own = scale_for(by_block(jnp.max, jnp.abs(matrix), (1, 1, height, BLOCK)))
         return (matrix * spread(1 / own, (1, 1, height, BLOCK), matrix.shape)).astype(FLOAT8), own.mT
 
-    batch = max(map(len, jax.tree.leaves(x)))
-    x = jax.tree.map(lambda y: per_example(y, batch), x)
+    x = jax.tree.map(lambda y: per_example(y, x.x.shape[0]), x)
     wide = x.x.astype(jnp.float32)
     first, second = (
         along_rows(matrix, scales) if is_wanted else (None, None)

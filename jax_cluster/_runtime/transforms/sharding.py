@@ -69,7 +69,7 @@ class Split:
 
     def _shared_axes(self, array: Array) -> list[Axis]:
         """Where several devices use one index, as with fewer key heads than devices."""
-        return [axis for axis in self.mesh_axes if axis != "contracted" and not self._divides(array, axis)]
+        return [axis for axis in self.mesh_axes if not self._divides(array, axis)]
 
     def _own_index(self, array: Array, axis: Axis) -> jax.Array:
         return lax.axis_index(self.mesh_axes[axis]) // (
@@ -84,7 +84,7 @@ class Split:
 
     def _summed(self, x: jax.Array, array: Array) -> jax.Array:
         """To a result at a shared index, such as a gradient, each device has a part to add."""
-        shared = self._shared_axes(array)
+        shared = [axis for axis in self._shared_axes(array) if axis != "contracted"]  # The launch sums that.
         for axis in shared:
             if array.size(axis) > 1:
                 shape = [array.size(axis) if name == axis else 1 for name in array.axes]
@@ -152,21 +152,34 @@ def on_auto_mesh(run_shard: RunShard, signature: Signature, operands: Sequence[j
         results = zip(run_shard((), *whole), signature.results, strict=True)
         return [x.astype(array.dtype) for x, array in results]
 
-    partitioned.def_partition(partition, sharding_rule=_propagation_rule(signature))
+    rule, factor_sizes = _propagation_rule(signature)
+    partitioned.def_partition(partition, sharding_rule=rule, **factor_sizes)
     return partitioned(*operands)
 
 
-def _propagation_rule(signature: Signature) -> str:
-    """Shardings spread between splittable axes of one name and size. Every other axis is a factor to itself."""
+def _propagation_rule(signature: Signature) -> tuple[str, dict[str, int]]:
+    """Shardings spread between splittable axes of one name and size, and from an axis to that of its units.
+
+    Every other axis is a factor to itself. Also returns the sizes of the factors that XLA cannot tell.
+    """
+    sizes = {}
+
+    def factor(axis: Axis, size: int) -> str:
+        unit = signature.units.get(str(axis), 1)
+        if unit == 1 or size != signature.size(axis) or size % unit or size == unit:
+            return f"{axis}_{size}"
+        sizes[f"unit_of_{axis}"] = unit
+        return f"({axis}_{size // unit} unit_of_{axis})"
+
     factors = [
         " ".join(
-            f"{axis}_{size}" if axis in _SPLITTABLE else f"whole_{index}_{position}"
+            factor(axis, size) if axis in _SPLITTABLE else f"whole_{index}_{position}"
             for position, (axis, size) in enumerate(zip(array.axes, array.shape, strict=True))
         )
         for index, array in enumerate(signature.arrays)
     ]
     count = len(signature.operands)
-    return f"{', '.join(factors[:count])} -> {', '.join(factors[count:])}"
+    return f"{', '.join(factors[:count])} -> {', '.join(factors[count:])}", sizes
 
 
 def varying_alike[Tree](operands: Tree) -> Tree:

@@ -19,6 +19,7 @@ from jax_cluster import (
     linear_cross_entropy,
     matmul,
     moe_mlp,
+    quantize,
     ragged_dot,
     ragged_dot_general,
 )
@@ -78,6 +79,12 @@ def experts(x, w, weights, bias, ids, **how):
         return moe_mlp(x, w, w, w.mT, ids, weights, **options, **how)
 
     return differentiated(layer)(x, w, weights, bias)
+
+
+def low_precision(x, w, **how):
+    frozen = quantize(w, jnp.uint4, block=(16, 1), zero_points=True, scale_dtype=F16)
+    layers = lambda x, w: (matmul(x, frozen, **how), matmul(x, w, recipe="float8_blocks", **how))
+    return differentiated(layers)(x, w)
 
 
 def losses(x, w, bias, weights, labels, **how):
@@ -141,6 +148,7 @@ CALLS = {
         losses,
         [(BF16, "b, t, k"), (BF16, "k, n"), (F16, "n"), (BF16, "b, t"), (np.uint8, "b, t")],
     ),
+    "low precision": (low_precision, [(BF16, "b, t, 32"), (BF16, "32, n")]),
     "im2col": (patches, [(BF16, "b, m, n, k")]),
     "decode_step": (
         step,

@@ -44,8 +44,7 @@ class _Scratch(NamedTuple):
 def run(x: Operands, options: Options) -> Results:
     if not x.x.size:
         return float8.definition(x, options)
-    batch = max(map(len, jax.tree.leaves(x)))
-    _, group, *shape = x.x.shape
+    batch, group, *shape = x.x.shape
     tiles = [pl.cdiv(length, BLOCK) for length in shape]
 
     def side(order: int) -> _Side:
