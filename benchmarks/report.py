@@ -18,6 +18,7 @@ OPERATIONS = (
     "matmul",
     "experts",
     "loss",
+    "low_precision",
     "decode",
     "serving",
     "model",

@@ -8,9 +8,17 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_cluster._ops.loss import backward, forward, logits, reference
-from jax_cluster._ops.loss.forward import Head
+from jax_cluster._ops.loss.forward import Head, Softmax
 from jax_cluster._ops.loss.logits import Keeps, Statistics
-from jax_cluster._ops.loss.operands import Operands, Options, Parameters, Results, Tokens, chunk_length
+from jax_cluster._ops.loss.operands import (
+    FirstChunk,
+    Operands,
+    Options,
+    Parameters,
+    Results,
+    Tokens,
+    chunk_length,
+)
 from jax_cluster._runtime.arguments import cdiv
 from jax_cluster._runtime.launch import ONE_DEVICE, Devices
 from jax_cluster._runtime.promotion import standard_promotion
@@ -43,12 +51,24 @@ def _of_example(x: Operands, options: Options, devices: Devices) -> Results:
     # An ignored token's label stays negative, as do those before this device's part.
     labels = jnp.maximum(x.labels, -1) - x.vocabulary_numbers[0]
     inputs = jax.tree.map(lambda y: lax.collapse(y, 0, 2), _Inputs(tokens, labels, counts, x.cotangents))
-    if x.cotangents is None:
-        losses, gradients = _losses(forward.over_devices(_statistics(head, inputs), devices), options), None
+    gradients = saved = None
+    if options.saves:
+        losses, saved = _saving_first_chunk(head, inputs)
+    elif x.cotangents is None:
+        losses = _losses(forward.over_devices(_statistics(head, inputs), devices), options)
     else:
-        losses, gradients = _with_gradients(head, inputs)
+        losses, gradients = _with_gradients(head, inputs, x.first_chunk)
         gradients = gradients._replace(x=None if gradients.x is None else gradients.x.reshape(tokens.shape))
-    return Results(Tokens._make(jnp.where(counts, y.reshape(shape), 0) for y in losses), gradients)
+    return Results(Tokens._make(jnp.where(counts, y.reshape(shape), 0) for y in losses), gradients, saved)
+
+
+def can_save(w: jax.Array, options: Options) -> bool:
+    return _keeps_exponentials(w, options) and w.shape[-1] % _TMA_UNIT == 0
+
+
+def _keeps_exponentials(w: jax.Array, options: Options) -> bool:
+    """float16 lacks the range for them, and smoothing would change them all."""
+    return w.dtype == jnp.bfloat16 and not options.label_smoothing
 
 
 @jax.tree_util.register_dataclass
@@ -61,10 +81,18 @@ class _Inputs:
     counts: jax.Array
     cotangents: Tokens | None
 
+    def chunk(self, start: int | jax.Array, length: int) -> "_Inputs":
+        """Tokens that do not count come as zeros."""
+        rows = start + jnp.arange(length, dtype=jnp.int32)
+        own = jax.tree.map(lambda y: y.at[rows].get(mode="clip"), self)
+        counts = own.counts & (rows < len(self.x))
+        x, cotangents = jax.tree.map(lambda y: jnp.where(counts, y.T, 0).T, (own.x, own.cotangents))
+        return _Inputs(x, own.labels, counts, cotangents)
+
     def scan[Carry](
         self, head: Head, body: Callable[[Carry, "_Inputs", jax.Array], tuple[Carry, PyTree]], carry: Carry
     ) -> tuple[Carry, PyTree]:
-        """Calls `body(carry, chunk, index)`, and joins its results. Tokens that do not count come as zeros."""
+        """Calls `body(carry, chunk, index)`, and joins its results."""
         tokens = len(self.x)
         columns = cdiv(head.options.vocabulary, head.devices.count)
         length = chunk_length(
@@ -72,11 +100,7 @@ class _Inputs:
         )
 
         def step(carry: Carry, index: jax.Array) -> tuple[Carry, PyTree]:
-            rows = index * length + jnp.arange(length, dtype=jnp.int32)
-            chunk = jax.tree.map(lambda y: y.at[rows].get(mode="clip"), self)
-            counts = chunk.counts & (rows < tokens)
-            x, cotangents = jax.tree.map(lambda y: jnp.where(counts, y.T, 0).T, (chunk.x, chunk.cotangents))
-            return body(carry, _Inputs(x, chunk.labels, counts, cotangents), index)
+            return body(carry, self.chunk(index * length, length), index)
 
         carry, *_ = varying_alike((carry, self, head.w, head.bias))
         carry, results = lax.scan(step, carry, jnp.arange(cdiv(tokens, length), dtype=jnp.int32))
@@ -108,21 +132,35 @@ def _statistics(head: Head, inputs: _Inputs) -> Statistics:
     return logits.merged(lax.map(of_part, jnp.arange(0, head.columns, width, jnp.int32)), is_shifted=False)
 
 
-def _with_gradients(head: Head, inputs: _Inputs) -> tuple[Tokens, Parameters]:
+def _saving_first_chunk(head: Head, inputs: _Inputs) -> tuple[Tokens, FirstChunk]:
+    """The backward pass needs room for one chunk's exponentials anyway. Filling it now saves that chunk's product."""
+    tokens = len(inputs.x)
+    length = chunk_length(tokens, head.columns)
+    first = inputs.chunk(0, length)
+    own, exponentials, shift = forward.with_exponentials(head, first.x, first.labels)
+    parts = [own]
+    if length < tokens:
+        parts.append(_statistics(head, jax.tree.map(lambda y: y[length:], inputs)))
+    statistics = jax.tree.map(lambda *y: jnp.concatenate(y)[:tokens], *parts)
+    assert shift is not None
+    return _losses(statistics, head.options), FirstChunk(exponentials, shift, *own[:3])
+
+
+def _with_gradients(head: Head, inputs: _Inputs, saved: FirstChunk | None) -> tuple[Tokens, Parameters]:
     options, (depth, columns) = head.options, (inputs.x.shape[1], head.columns)
     head = _readable(head)
-    # float16 lacks the range for exponentials, and smoothing would change all of them.
-    if head.w.dtype == jnp.bfloat16 and not options.label_smoothing:
-        make_softmax, make_gradient = forward.with_exponentials, backward.from_exponentials
-    else:
-        make_softmax, make_gradient = forward.with_logits, backward.from_logits
-    Totals = tuple[jax.Array | None, jax.Array | None]
+    Totals = tuple[jax.Array | None, jax.Array | None, Softmax | None]
 
     def of_chunk(totals: Totals, chunk: _Inputs, index: jax.Array) -> tuple[Totals, PyTree]:
-        (d_w, d_bias), d_x = totals, None
+        (d_w, d_bias, earlier), d_x = totals, None
         assert chunk.cotangents
         x = jnp.pad(chunk.x, ((0, 0), (0, head.w.shape[1 - head.axis] - depth)))
-        softmax = make_softmax(head, x, chunk.labels)
+        if _keeps_exponentials(head.w, options):
+            is_known = (index == 0) if earlier else False
+            softmax = forward.with_exponentials(head, x, chunk.labels, earlier, is_known)
+            make_gradient = backward.from_exponentials
+        else:
+            softmax, make_gradient = forward.with_logits(head, x, chunk.labels), backward.from_logits
         losses = _losses(softmax.statistics, options)
         coefficients = backward.Coefficients.of(chunk.cotangents, losses.lse, options)
         d_logits = make_gradient(head, softmax, chunk.labels, coefficients)
@@ -132,13 +170,14 @@ def _with_gradients(head: Head, inputs: _Inputs) -> tuple[Tokens, Parameters]:
             d_w = backward.add_of_w(head, d_logits, x, d_w, adds=index > 0)
         if d_bias is not None:
             d_bias += d_logits.of_bias[:columns]
-        return (d_w, d_bias), (losses, d_x)
+        return (d_w, d_bias, earlier and earlier._replace(kept=d_logits.matrix)), (losses, d_x)
 
     totals = (
         lax.empty(head.w.shape, jnp.float32) if "w" in options.wanted else None,
         jnp.zeros(columns, jnp.float32) if "bias" in options.wanted else None,
+        saved and Softmax(Statistics(*saved[2:]), saved.exponentials, saved.shift),
     )
-    (d_w, d_bias), (losses, d_x) = inputs.scan(head, of_chunk, totals)
+    (d_w, d_bias, _), (losses, d_x) = inputs.scan(head, of_chunk, totals)
     if d_w is not None:
         d_w = d_w[:columns, :depth] if options.transpose_w else d_w[:depth, :columns]
     return losses, Parameters(d_x, d_w, d_bias)  # type: ignore[arg-type]

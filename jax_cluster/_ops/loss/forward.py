@@ -1,6 +1,7 @@
 """A chunk's softmax, over the whole vocabulary: its statistics, and what its gradient is made from."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
@@ -76,25 +77,40 @@ def with_logits(head: Head, x: jax.Array, labels: jax.Array) -> Softmax:
     return Softmax(over_devices(statistics, head.devices), kept)
 
 
-def with_exponentials(head: Head, x: jax.Array, labels: jax.Array) -> Softmax:
+def with_exponentials(
+    head: Head,
+    x: jax.Array,
+    labels: jax.Array,
+    earlier: Softmax | None = None,
+    is_known: bool | jax.Array = False,
+) -> Softmax:
     """These are the softmax but for a factor a token, so no pass over them has to follow.
 
     bfloat16 has float32's range, so the shift need only be near the maximum, and a few columns give one. Where that
     guess is too far off, a second launch repeats the chunk. Otherwise that launch has nothing to do.
+
+    An `earlier` softmax lends its buffer. Where `is_known`, it is this chunk's own, and neither launch does anything.
     """
     options, devices = head.options, head.devices
     sample = head.part(0, min(head.columns, _SAMPLED_COLUMNS))
     guess = reference.logits(x, sample.w, sample.bias, options.transpose_w, options.soft_cap).max(1)
     shift = devices.max(jnp.maximum(guess, logits.LOWEST))
-    blank = lax.empty((head.w.shape[head.axis], len(x)), jnp.bfloat16)
-    first, kept = head.launch(x, labels, Keeps.EXPONENTIALS, shift=shift, kept_before=blank)
+    kept: jax.Array | None = (
+        earlier.kept if earlier else lax.empty((head.w.shape[head.axis], len(x)), jnp.bfloat16)
+    )
+    start = jnp.where(is_known, head.columns, 0)
+    first, kept = head.launch(x, labels, Keeps.EXPONENTIALS, start=start, shift=shift, kept_before=kept)
 
     row_max = devices.max(first.row_max)
     is_far = jnp.abs(row_max - shift) > _FURTHEST_SHIFT
-    shift, repeats = jnp.where(is_far, row_max, shift), is_far.any()
+    shift, repeats = jnp.where(is_far, row_max, shift), is_far.any() & jnp.logical_not(is_known)
     start = jnp.where(repeats, 0, head.columns)
     second, kept = head.launch(x, labels, Keeps.EXPONENTIALS, start=start, shift=shift, kept_before=kept)
 
     row_sum, label_logit = devices.sum((jnp.where(repeats, second.row_sum, first.row_sum), first.label_logit))
     assert kept is not None
-    return Softmax(Statistics(row_max, row_sum / logits.exp(row_max - shift), label_logit), kept, shift)
+    statistics = Statistics(row_max, row_sum / logits.exp(row_max - shift), label_logit)
+    if earlier:
+        choose = functools.partial(jnp.where, is_known)
+        statistics, shift = jax.tree.map(choose, (earlier.statistics, earlier.shift), (statistics, shift))
+    return Softmax(statistics, kept, shift)

@@ -28,16 +28,28 @@ class Tokens(NamedTuple):
     lse: jax.Array
 
 
+class FirstChunk(NamedTuple):
+    """The softmax of the first chunk of tokens, which a forward pass may leave for the backward pass."""
+
+    exponentials: jax.Array  # [batch, V, token]
+    shift: jax.Array  # This and the rest are [batch, token].
+    row_max: jax.Array
+    row_sum: jax.Array
+    label_logit: jax.Array
+
+
 class Operands(NamedTuple):
     parameters: Parameters
     labels: jax.Array  # [batch, sequence, token]
     vocabulary_numbers: jax.Array  # [1, V]. They count from 0, and so tell each device which part it has.
     cotangents: Tokens | None = None
+    first_chunk: FirstChunk | None = None
 
 
 class Results(NamedTuple):
     tokens: Tokens
     gradients: Parameters | None = None  # Those that are `wanted`. The weight's and the bias's are float32.
+    first_chunk: FirstChunk | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,6 +61,7 @@ class Options:
     soft_cap: float | None
     wanted: frozenset[str] = frozenset()  # Fields of `Parameters`.
     d_x_dtype: np.dtype | None = None
+    saves: bool = False  # Whether the `FirstChunk` is a result too. Only where no mesh divides the call.
 
 
 def chunk_length(tokens: int, vocabulary: int) -> int:

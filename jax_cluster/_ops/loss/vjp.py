@@ -8,16 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-from jax_cluster._ops.loss.chunks import cross_entropy
-from jax_cluster._ops.loss.operands import Operands, Options, Parameters, Results, Tokens
+from jax_cluster._ops.loss.chunks import can_save, cross_entropy
+from jax_cluster._ops.loss.operands import FirstChunk, Operands, Options, Parameters, Results, Tokens
 from jax_cluster._ops.matmul.operands import FLOAT32
-from jax_cluster._runtime.launch import Launch
+from jax_cluster._runtime.launch import Launch, has_explicit_axes, has_several_auto_devices
 from jax_cluster._runtime.transforms.sharding import sharded_like
 from jax_cluster._runtime.transforms.signature import AxesTable
 from jax_cluster._runtime.types import PyTree
 
 _TOKEN = "batch group row"
 _TOKENS = dict.fromkeys(Tokens._fields, _TOKEN)
+_FIRST_CHUNK = dict.fromkeys(FirstChunk._fields, "batch saved") | {"exponentials": "batch word saved"}
 
 
 def _parameter_axes(options: Options) -> AxesTable:
@@ -26,26 +27,63 @@ def _parameter_axes(options: Options) -> AxesTable:
     return {"x": f"{_TOKEN} model", "w": w, "bias": "batch contracted"}
 
 
-_LAUNCH: Launch[Operands, Options, Results] = Launch(
-    kernel=cross_entropy,
-    definition=cross_entropy,  # Its launches are their definitions off a GPU.
-    operand_axes=lambda x, options: {
+def _operand_axes(x: Operands, options: Options) -> AxesTable:
+    return {
         "parameters": _parameter_axes(options),
         "labels": _TOKEN,
         "vocabulary_numbers": "batch contracted",
         "cotangents": _TOKENS,
+        "first_chunk": _FIRST_CHUNK,
+    }
+
+
+def _on_auto_mesh(x: Operands, options: Options) -> Results | None:
+    """Each device has chunks of its own, so the backward pass does without the saved one.
+
+    Where tracing did not show the mesh, that is promised already. Then a launch of its own makes it, which XLA drops
+    unless it leaves the program.
+    """
+    if options.saves:
+        divided = _LAUNCH(x, dataclasses.replace(options, saves=False))
+        return divided._replace(first_chunk=_UNDIVIDED(x, options).first_chunk)
+    return x.first_chunk and _LAUNCH(x._replace(first_chunk=None), options)
+
+
+_LAUNCH: Launch[Operands, Options, Results] = Launch(
+    kernel=cross_entropy,
+    definition=cross_entropy,  # Its launches are their definitions off a GPU.
+    operand_axes=_operand_axes,
+    result_axes=lambda x, options: {
+        "tokens": _TOKENS,
+        "gradients": _parameter_axes(options),
+        "first_chunk": _FIRST_CHUNK,
     },
-    result_axes=lambda x, options: {"tokens": _TOKENS, "gradients": _parameter_axes(options)},
     anchors=("w",),
     across_devices=cross_entropy,
+    on_auto_mesh=_on_auto_mesh,
+)
+_UNDIVIDED = dataclasses.replace(
+    _LAUNCH,
+    on_auto_mesh=lambda x, options: None,
+    units=lambda x, options: {
+        "group": x.labels.shape[1],
+        "row": x.labels.shape[2],
+        "contracted": options.vocabulary,
+    },
 )
 
 
-def _run(parameters: Parameters, labels: jax.Array, options: Options, d: Tokens | None = None) -> Results:
+def _run(
+    parameters: Parameters,
+    labels: jax.Array,
+    options: Options,
+    d: Tokens | None = None,
+    first_chunk: FirstChunk | None = None,
+) -> Results:
     numbers = jnp.arange(options.vocabulary, dtype=jnp.int32)[None]
-    tokens, gradients = _LAUNCH(Operands(parameters, labels, numbers, d), options)
+    tokens, gradients, saved = _LAUNCH(Operands(parameters, labels, numbers, d, first_chunk), options)
     return Results(
-        sharded_like(tokens, Tokens(labels, labels)), gradients and sharded_like(gradients, parameters)
+        sharded_like(tokens, Tokens(labels, labels)), gradients and sharded_like(gradients, parameters), saved
     )
 
 
@@ -74,23 +112,27 @@ def _values(primals: PyTree) -> Parameters:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def per_token(parameters: Parameters, labels: jax.Array, options: Options) -> Tokens:
-    """Its cotangents are not known beforehand, so the backward pass computes the logits again."""
+    """Its cotangents are not known beforehand, so the backward pass computes most logits again."""
     return _run(parameters, labels, options).tokens
 
 
-_SavedOperands = tuple[_Wanted, Parameters, jax.Array]
+_SavedOperands = tuple[_Wanted, Parameters, jax.Array, FirstChunk | None]
 
 
 def _per_token_forward(primals: PyTree, labels: PyTree, options: Options) -> tuple[Tokens, _SavedOperands]:
-    operands = _values(primals), labels.value
-    return _run(*operands, options).tokens, (_Wanted.of(primals), *operands)
+    parameters, wanted = _values(primals), _Wanted.of(primals)
+    operands = parameters, labels.value
+    is_divided = has_explicit_axes(operands) or has_several_auto_devices(operands)
+    saves = bool(wanted.dtypes) and not is_divided and can_save(parameters.w, options)
+    tokens, _, first_chunk = _run(*operands, dataclasses.replace(options, saves=saves))
+    return tokens, (wanted, *operands, first_chunk)
 
 
 def _per_token_backward(options: Options, saved: _SavedOperands, d: Tokens) -> tuple[Parameters, None]:
-    wanted, parameters, labels = saved
+    wanted, parameters, labels, first_chunk = saved
     d = Tokens._make(jnp.zeros_like(labels, FLOAT32) if isinstance(y, SymbolicZero) else y for y in d)
     return wanted.rounded(
-        _run(parameters, labels, wanted.asked(options, parameters.x.dtype), d).gradients
+        _run(parameters, labels, wanted.asked(options, parameters.x.dtype), d, first_chunk).gradients
     ), None
 
 
@@ -110,7 +152,7 @@ def _total_forward(
     # In float16 a gradient could underflow before the cotangent, a loss scale, reaches it.
     options = wanted.asked(options, FLOAT32 if parameters.x.dtype == jnp.float16 else parameters.x.dtype)
     d = Tokens(weights, jnp.zeros_like(weights)) if wanted.dtypes else None
-    tokens, gradients = _run(parameters, labels.value, options, d)
+    tokens, gradients, _ = _run(parameters, labels.value, options, d)
     return (tokens.loss * weights).sum(), (wanted, gradients, tokens.loss)
 
 

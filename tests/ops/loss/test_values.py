@@ -33,11 +33,21 @@ def test_random_cases_in_several_chunks(seed, implementation):
     case.check(implementation=implementation)
 
 
+@pytest.mark.usefixtures("short_chunks")
+def test_the_backward_pass_takes_over_the_first_chunk(implementation):
+    case = Case(tokens=(3, 111), V=400, bias="far", reduction="none", residual=True)
+    x, labels, cotangent = arguments = case.arguments()
+    out, pull_back = jax.jit(lambda x: jax.vjp(lambda x: case.loss(implementation)(x, labels), x))(x)
+    assert max(y.size for y in jax.tree.leaves(pull_back)) <= 128 * case.V
+    for _ in range(2):  # The first pass must leave what was saved as it is.
+        case.assert_right(arguments, {"out": out} | jax.jit(lambda f: f(cotangent))(pull_back)[0])
+
+
 @pytest.mark.usefixtures("short_chunks", "two_multiprocessors")
 @pytest.mark.parametrize(
     "case",
     [
-        Case(tokens=(140,), V=400, D=128, transposed=True, bias="far", cap=200.0),
+        Case(tokens=(140,), V=400, D=128, transposed=True, bias="far", cap=200.0, reduction="none"),
         Case(tokens=(20,), V=640, D=320, smoothing=0.1, gradients=False),
     ],
     ids=str,

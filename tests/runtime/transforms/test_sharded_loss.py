@@ -64,3 +64,18 @@ def test_each_device_of_a_shard_map_has_its_own_tokens():
     mapped = jax.shard_map(per_device, mesh=mesh, in_specs=specs, out_specs=P())
     whole = lambda *arrays: linear_cross_entropy(*arrays, transpose_w=True, reduction="sum")
     assert_alike(*(jax.jit(jax.value_and_grad(fn, (0, 1)))(*ARRAYS[:2], LABELS) for fn in (mapped, whole)))
+
+
+def test_each_tokens_loss_on_a_mesh_that_tracing_does_not_see():
+    mesh, arrays = make_mesh("auto", data=2, model=4), [np.asarray(x) for x in ARRAYS[:2]]
+    shardings = [jax.NamedSharding(mesh, spec) for spec in (P("data"), P("model"))]
+    vjp = lambda *x: jax.vjp(
+        lambda *x: linear_cross_entropy(*x, LABELS, transpose_w=True, reduction="none"), *x
+    )[1]
+    pull = lambda pull_back: pull_back(np.float32(LABELS % 3))
+    both = jax.jit(lambda *x: pull(vjp(*x)), in_shardings=shardings).lower(*arrays).compile()
+    want = jax.jit(lambda *x: pull(vjp(*x)))(*arrays)
+    assert_alike(both(*arrays), want)
+    assert not any(V in shape for shape in shapes_in(both, "all-gather"))
+    left_the_mesh = jax.device_put(jax.jit(vjp, in_shardings=shardings)(*arrays), jax.devices("cpu")[0])
+    assert_alike(jax.jit(pull)(left_the_mesh), want)
