@@ -15,6 +15,7 @@ import layouts
 import llama
 import numpy as np
 import safetensors
+import weight_formats
 from jax.typing import DTypeLike
 
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Or the import says that PyTorch is missing.
@@ -127,10 +128,13 @@ def _positive(config: transformers.PreTrainedConfig, name: str) -> Any:
     return value
 
 
-def read_weights(folder: pathlib.Path, config: llama.Config, dtype: DTypeLike) -> llama.Weights:
+def read_weights(
+    folder: pathlib.Path, config: llama.Config, dtype: DTypeLike, *, stack: llama.Stack | None = None
+) -> llama.Weights:
     """The first `config.layers` layers, stacked, from one safetensors file or from shards.
 
     As in `transformers`, a tied model may store either table, and keeps both if they differ.
+    Given `stack`, the layers are read singly, and it stacks them.
     """
     file_of = {}
     for path in _weight_files(folder):
@@ -148,12 +152,15 @@ def read_weights(folder: pathlib.Path, config: llama.Config, dtype: DTypeLike) -
             raise CheckpointError(f"the {name} weights have shape {array.shape}; config.json implies {shape}")
         return jnp.asarray(array, dtype)
 
+    def stacked(name: str, shape: tuple[int, ...]) -> Any:
+        arrays = (layout.array(name, i) for i in range(config.layers))
+        if stack:
+            return stack(name, (checked(name, array, shape[1:]) for array in arrays))
+        return checked(name, np.stack(list(arrays)), shape)
+
     shapes = llama.weight_shapes(config)
     layout = layouts.Layout(config, file_of.keys(), read)
-    layers = {
-        name: checked(name, np.stack([layout.array(name, i) for i in range(config.layers)]), shape)
-        for name, shape in shapes.pop("layers").items()
-    }
+    layers = {name: stacked(name, shape) for name, shape in shapes.pop("layers").items()}
     tensors = dict(layouts.OUTSIDE_LAYERS)
     if config.tied_embeddings and tensors["head"] in file_of:
         if tensors["embedding"] not in file_of:
@@ -224,18 +231,26 @@ class ByteTokenizer:
 
 
 def load(
-    model: str, dtype: DTypeLike, *, random_weights: bool = False
+    model: str,
+    dtype: DTypeLike,
+    *,
+    random_weights: bool = False,
+    quantize: weight_formats.Format | None = None,
 ) -> tuple[llama.Config, llama.Weights, Tokenizer | ByteTokenizer]:
-    """With `random_weights` only the configuration is read, and the default model's needs no download."""
+    """With `random_weights` only the configuration is read, and the default model's needs no download.
+
+    With `quantize`, each matrix of each layer is quantised as it is read.
+    """
+    stack = quantize.stack if quantize else None
     if random_weights:
         config = (
             llama.SMOLLM2_135M if model == DEFAULT_MODEL else read_config(locate(model, config_only=True))
         )
-        return config, llama.random_weights(config, dtype), ByteTokenizer(config.vocabulary)
+        return config, llama.random_weights(config, dtype, stack=stack), ByteTokenizer(config.vocabulary)
     config = read_config(locate(model, config_only=True))  # Refuses a model before downloading its weights.
     folder = locate(model)
     tokenizer = Tokenizer(folder, config.vocabulary)
-    weights = read_weights(folder, config, dtype)
+    weights = read_weights(folder, config, dtype, stack=stack)
     return dataclasses.replace(config, tied_embeddings="head" not in weights), weights, tokenizer
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -10,11 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
-from operations import Cluster, Plain, Rope, rotate
+from operations import Cluster, Plain, Rope, rotate, without_recipe
 
 # {"embedding": [V, D], "layers": ..., "norm": [D]}, and "head": [V, D] unless it is the embedding.
 # "layers" is either one dict of stacked arrays, which is scanned, or a list of dicts, which is unrolled.
+# With `Cluster`, a layer's matrices may be `jax_cluster.Quantized`.
 Weights = dict[str, Any]
+# (a weight's name, that weight of each layer in turn) -> the stacked weight
+Stack = Callable[[str, Iterable[Array]], Any]
 # Stacked layers share one cache with a layers axis. A list of layers takes a list of caches.
 Cache = Any
 # (query, key, value, cache, layer index) -> (attention's output, cache)
@@ -185,9 +188,8 @@ class Llama:
         if config.experts is None:
             return self._add_linear(x, operations.gated(normed, layer["gate"], layer["up"]), layer["down"])
         # In 16 bits the router's logits would often tie.
-        chosen, shares = route(
-            operations.linear(normed, layer["router"], out_dtype=jnp.float32), config.experts
-        )
+        logits = without_recipe(operations).linear(normed, layer["router"], out_dtype=jnp.float32)
+        chosen, shares = route(logits, config.experts)
         shares = _scaled(shares, config.multipliers.residual)
         return x + operations.experts(normed, layer["gate"], layer["up"], layer["down"], chosen, shares)
 
@@ -205,7 +207,8 @@ class Llama:
         return self.run_layers(weights, tokens, None, attend)[0]
 
     def _head(self, weights: Weights, x: Array, dtype: DTypeLike | None = None) -> Array:
-        return self.operations.linear(*self._head_factors(weights, x), transposed=True, out_dtype=dtype)
+        x, head = self._head_factors(weights, x)
+        return without_recipe(self.operations).linear(x, head, transposed=True, out_dtype=dtype)
 
     def _head_factors(self, weights: Weights, x: Array) -> tuple[Array, Array]:
         x = _scaled(self._norm(x, weights["norm"]), self.config.multipliers.logits)
@@ -264,8 +267,10 @@ def weight_shapes(config: Config) -> Weights:
     return {"layers": layers, "norm": (D,)} | dict.fromkeys(tables, (config.vocabulary, D))
 
 
-def random_weights(config: Config, dtype: DTypeLike, seed: int = 0, *, stacked: bool = True) -> Weights:
-    """Made on the device, one array at a time."""
+def random_weights(
+    config: Config, dtype: DTypeLike, seed: int = 0, *, stacked: bool = True, stack: Stack | None = None
+) -> Weights:
+    """Made on the device, one array at a time. Given `stack`, the layers are made singly, and it stacks them."""
     shapes = weight_shapes(config)
     layers = shapes.pop("layers")
     seeds = np.random.default_rng(seed)
@@ -277,6 +282,9 @@ def random_weights(config: Config, dtype: DTypeLike, seed: int = 0, *, stacked: 
         return _normal(seeds.integers(2**31), inputs**-0.5, shape, dtype)
 
     weights = {name: make(name, shape) for name, shape in shapes.items()}
+    if stack:
+        singly = lambda name: (make(name, layers[name][1:]) for _ in range(config.layers))
+        return weights | {"layers": {name: stack(name, singly(name)) for name in layers}}
     if stacked:
         return weights | {"layers": {name: make(name, shape) for name, shape in layers.items()}}
     unstacked = [

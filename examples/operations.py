@@ -11,6 +11,8 @@ from jax.typing import DTypeLike
 import jax_cluster
 
 Rope = tuple[Array, Array]  # cos and sin, each [positions, H / 2]
+Matrix = Array | jax_cluster.Quantized
+Recipe = Literal["float8_rows", "float8_blocks"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,11 +20,12 @@ class Cluster:
     """Fused kernels and a paged cache."""
 
     implementation: Literal["kernel", "xla"] | None = None
+    recipe: Recipe | None = None  # For `linear` and `gated`. The experts and the loss take none.
 
     def linear(
         self,
         x: Array,
-        w: Array,
+        w: Matrix,
         residual: Array | None = None,
         *,
         transposed: bool = False,
@@ -34,14 +37,17 @@ class Cluster:
             transpose_b=transposed,
             residual=residual,
             out_dtype=out_dtype,
+            recipe=self.recipe,
             implementation=self.implementation,
         )
 
-    def gated(self, x: Array, w_gate: Array, w_up: Array) -> Array:
-        return jax_cluster.gated_matmul(x, w_gate, w_up, implementation=self.implementation)
+    def gated(self, x: Array, w_gate: Matrix, w_up: Matrix) -> Array:
+        return jax_cluster.gated_matmul(
+            x, w_gate, w_up, recipe=self.recipe, implementation=self.implementation
+        )
 
     def experts(
-        self, x: Array, w_gate: Array, w_up: Array, w_down: Array, chosen: Array, shares: Array
+        self, x: Array, w_gate: Matrix, w_up: Matrix, w_down: Matrix, chosen: Array, shares: Array
     ) -> Array:
         """For each token, the sum of its `chosen` experts' gated MLPs, each times its share."""
         return jax_cluster.moe_mlp(
@@ -188,6 +194,13 @@ class Plain:
             implementation=self.attention_implementation,
         )
         return output, cache
+
+
+def without_recipe(operations: Cluster | Plain) -> Cluster | Plain:
+    """For the router and the head, whose logits float8 would disturb."""
+    if isinstance(operations, Cluster) and operations.recipe:
+        return dataclasses.replace(operations, recipe=None)
+    return operations
 
 
 def rotate(x: Array, rope: Rope) -> Array:

@@ -49,6 +49,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--batch", type=positive, default=2, help="sequences in a step")
     parser.add_argument("--length", type=positive, default=128, help="tokens in a sequence")
     parser.add_argument("--learning-rate", type=float, default=2e-4, help="of AdamW")
+    command_line.add_recipe_option(parser)
     options = parser.parse_args(arguments)
     try:
         text = options.text.read_text(encoding="utf-8")

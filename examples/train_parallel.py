@@ -68,6 +68,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--batch", type=positive, default=8, help="sequences in a step, shared by the rest")
     parser.add_argument("--length", type=positive, default=256, help="tokens in a sequence")
     parser.add_argument("--learning-rate", type=float, default=2e-4, help="of AdamW")
+    command_line.add_recipe_option(parser)
     options = parser.parse_args(arguments)
     model, weights, _ = command_line.load_model(parser, options, jnp.float32)
     if not isinstance(model.operations, operations.Cluster):
@@ -90,7 +91,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         (data, options.context, options.tensor), ("data", "context", "tensor"), (AxisType.Auto,) * 3
     )
 
-    model = dataclasses.replace(model, operations=OnRing(model.operations.implementation))
+    model = dataclasses.replace(model, operations=OnRing(model.operations.implementation, options.recipe))
     tokens = np.random.default_rng(0).integers(
         model.config.vocabulary, size=(options.batch, options.length + 1)
     )

@@ -1,6 +1,5 @@
 """The command lines, and the real model."""
 
-import json
 import pathlib
 import re
 import subprocess
@@ -17,13 +16,6 @@ import train
 
 from tests.examples.models import answers, real_folder, save_tokenizer
 from tests.examples.test_checkpoint import SETTINGS, random_tensors, save
-
-
-@pytest.fixture
-def tiny(tmp_path):
-    sizes = {"vocab_size": 128, "num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16}
-    (tmp_path / "config.json").write_text(json.dumps(sizes | {"num_attention_heads": 2}))
-    return ["--model", str(tmp_path), "--random-weights", "--implementation", "xla"]
 
 
 def test_generate_runs_from_another_folder(tiny, tmp_path):

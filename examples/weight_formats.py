@@ -1,0 +1,47 @@
+"""The formats of `--quantize`, and how a model's layers get into one."""
+
+import dataclasses
+from collections.abc import Iterable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+import jax_cluster
+
+# The norms and the router are small, and rounding the router would send tokens to other experts.
+MATRICES = ("qkv", "out", "gate", "up", "down")
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """The arguments of `jax_cluster.quantize`, for matrices `[..., inputs, outputs]`."""
+
+    dtype: DTypeLike
+    block: tuple[int | None, int | None]
+    zero_points: bool = False
+    scale_dtype: DTypeLike = jnp.float32
+
+    def quantize(self, w: Array) -> jax_cluster.Quantized:
+        return jax_cluster.quantize(
+            w, self.dtype, block=self.block, zero_points=self.zero_points, scale_dtype=self.scale_dtype
+        )
+
+    def stack(self, name: str, layers: Iterable[Array]) -> Array | jax_cluster.Quantized:
+        """Stacks the weight `name` of every layer, quantised if it is one of `MATRICES`.
+
+        The parts wait on the host, so given a lazy `layers` the device never holds a stack that is not quantised.
+        """
+        parts = [jax.device_get(self.quantize(w) if name in MATRICES else w) for w in layers]
+        return jax.tree.map(lambda *arrays: jnp.asarray(np.stack(arrays)), *parts)
+
+
+BY_NAME = {
+    "int8": Format(jnp.int8, (None, 1)),
+    "float8": Format(jnp.float8_e4m3fn, (128, 128)),
+    "int4": Format(jnp.int4, (128, 1)),
+    "uint4": Format(jnp.uint4, (128, 1), zero_points=True),
+    "mxfp4": Format(jnp.float4_e2m1fn, (32, 1), scale_dtype=jnp.float8_e8m0fnu),
+}
