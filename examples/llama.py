@@ -14,6 +14,7 @@ from operations import Cluster, Plain, Rope, rotate, without_recipe
 
 # {"embedding": [V, D], "layers": ..., "norm": [D]}, and "head": [V, D] unless it is the embedding.
 # "layers" is either one dict of stacked arrays, which is scanned, or a list of dicts, which is unrolled.
+# The one dict is also unrolled if it has a list in place of any stack. It still takes one cache.
 # With `Cluster`, a layer's matrices may be `jax_cluster.Quantized`.
 Weights = dict[str, Any]
 # (a weight's name, that weight of each layer in turn) -> the stacked weight
@@ -160,6 +161,12 @@ class Llama:
             for i, layer in enumerate(layers):
                 x, caches[i] = self._block(layer, x, caches[i], None, attend)
             return x, caches
+        if any(isinstance(stack, list) for stack in layers.values()):
+            block = jax.jit(functools.partial(self._block, attend=attend))  # So that it is traced once.
+            for i in range(self.config.layers):
+                layer = {name: stack[i] for name, stack in layers.items()}
+                x, cache = block(layer, x, cache, jnp.int32(i))
+            return x, cache
 
         # The cache is carried whole and indexed by layer. Scanning over its layers would copy it.
         def step(carry: tuple[Array, Cache], scanned: tuple[Weights, Array]) -> tuple[Any, None]:

@@ -29,11 +29,16 @@ class Format:
             w, self.dtype, block=self.block, zero_points=self.zero_points, scale_dtype=self.scale_dtype
         )
 
-    def stack(self, name: str, layers: Iterable[Array]) -> Array | jax_cluster.Quantized:
+    def stack(
+        self, name: str, layers: Iterable[Array]
+    ) -> Array | jax_cluster.Quantized | list[jax_cluster.Quantized]:
         """Stacks the weight `name` of every layer, quantised if it is one of `MATRICES`.
 
         The parts wait on the host, so given a lazy `layers` the device never holds a stack that is not quantised.
+        Matrices of 4 bits stay in a list: XLA would copy each one out of a stack, in every step.
         """
+        if name in MATRICES and jax.dtypes.itemsize_bits(self.dtype) < 8:
+            return [jax.block_until_ready(self.quantize(w)) for w in layers]
         parts = [jax.device_get(self.quantize(w) if name in MATRICES else w) for w in layers]
         return jax.tree.map(lambda *arrays: jnp.asarray(np.stack(arrays)), *parts)
 

@@ -10,6 +10,7 @@ import llama
 import numpy as np
 import operations
 import pytest
+import weight_formats
 from jax import P
 
 import jax_cluster
@@ -27,6 +28,24 @@ def test_scanned_decode_step_copies_neither_cache_nor_weights(config):
     decode = llama.Llama(config, operations.Cluster("kernel")).decode
     compiled = compile_for_h100(decode, weights, tokens, cache, lengths, page_table, donate_argnums=2)
     smallest_matrix_bytes = 2 * config.width**2
+    assert compiled.memory_analysis().temp_size_in_bytes < smallest_matrix_bytes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", weight_formats.BY_NAME)
+@pytest.mark.parametrize("config", [llama.LLAMA3_8B, WITH_EXPERTS], ids=["dense", "experts"])
+def test_decode_step_copies_no_quantised_matrix(config, name):
+    config, weight_format = dataclasses.replace(config, layers=3), weight_formats.BY_NAME[name]
+    weights = jax.eval_shape(lambda: llama.random_weights(config, jnp.bfloat16))
+    is_listed = isinstance(weight_format.stack("out", [jnp.ones((8, 8))]), list)
+    quantize = lambda w: list(map(weight_format.quantize, w)) if is_listed else weight_format.quantize(w)
+    for matrix in weight_formats.MATRICES:
+        weights["layers"][matrix] = jax.eval_shape(quantize, weights["layers"][matrix])
+    cache = jax.eval_shape(lambda: jax_cluster.KVCache.zeros(4096, 16, 8, 128, jnp.bfloat16, layers=32))
+    tokens, lengths, page_table = (np.zeros(shape, np.int32) for shape in ((8, 1), (8,), (8, 512)))
+    decode = llama.Llama(config, operations.Cluster("kernel")).decode
+    compiled = compile_for_h100(decode, weights, tokens, cache, lengths, page_table, donate_argnums=2)
+    smallest_matrix_bytes = config.width**2 * jax.dtypes.itemsize_bits(weight_format.dtype) // 8
     assert compiled.memory_analysis().temp_size_in_bytes < smallest_matrix_bytes
 
 

@@ -18,7 +18,7 @@ import weight_formats
 
 import jax_cluster
 from tests.examples import test_checkpoint, test_experts
-from tests.examples.models import TINY
+from tests.examples.models import OURS, TINY, answers
 
 pytestmark = pytest.mark.usefixtures("exact_float32")
 
@@ -49,7 +49,7 @@ def test_each_format_is_the_manuals(name, parts):
     assert [(x.dtype.name, *x.shape) for x in jax.tree.leaves(w)] == parts
 
 
-QUICK = [("dense", "mxfp4"), ("mixtral", "uint4")]
+QUICK = [("dense", "int8"), ("mixtral", "uint4")]
 
 
 @pytest.mark.parametrize(
@@ -64,8 +64,8 @@ def test_a_quantised_model_is_the_plain_one_with_rounded_matrices(tmp_path, kind
     folder, weight_format = save(tmp_path, kind), weight_formats.BY_NAME[name]
     config, weights, _ = checkpoint.load(folder, jnp.float32, quantize=weight_format)
     matrices = {"qkv", "out", "gate", "up", "down"}
-    assert {name for name, w in weights["layers"].items() if is_quantized(w)} == matrices
-    assert sum(map(is_quantized, jax.tree.leaves(weights, is_leaf=is_quantized))) == len(matrices)
+    leaves = jax.tree.leaves_with_path(weights, is_leaf=is_quantized)
+    assert all(is_quantized(w) == (len(path) > 1 and path[1].key in matrices) for path, w in leaves)
 
     _, rounded, _ = checkpoint.load(folder, jnp.float32)
     round_all = jax.jit(lambda layers: {x: weight_format.quantize(layers[x]).dequantize() for x in matrices})
@@ -93,6 +93,19 @@ def test_loading_keeps_no_unquantised_matrices_on_the_device(tmp_path, random_we
     assert list(map(len, alive)) == [1] * 10, alive  # Besides the tables and the norms.
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("float8_cache", [False, True])
+def test_listed_matrices_use_the_cache_as_stacked_ones_do(float8_cache):
+    listed = llama.random_weights(TINY, jnp.float32, stack=INT4.stack)
+    stack = lambda w: jax.tree.map(lambda *x: jnp.stack(x), *w) if isinstance(w, list) else w
+    stacked = listed | {"layers": {name: stack(w) for name, w in listed["layers"].items()}}
+    ours, expected = (
+        answers(serving.greedy(serving.Server(OURS, w, 8, float8_cache=float8_cache), [[1, 2, 3], [4]]))
+        for w in (listed, stacked)
+    )
+    assert isinstance(listed["layers"]["qkv"], list) and ours == expected
+
+
 def test_a_wrong_shape_is_named(tmp_path):
     settings = test_checkpoint.SETTINGS | {"head_dim": 8}
     test_checkpoint.save(tmp_path, settings, test_checkpoint.random_tensors())
@@ -101,16 +114,16 @@ def test_a_wrong_shape_is_named(tmp_path):
 
 
 def test_both_scripts_give_the_same_answer_from_quantised_weights(tiny, capsys, monkeypatch):
-    matmul, dtypes, answers = jax_cluster.matmul, set(), []
+    matmul, dtypes, printed = jax_cluster.matmul, set(), []
     monkeypatch.setattr(
         jax_cluster, "matmul", lambda x, w, **k: dtypes.add(w.dtype.name) or matmul(x, w, **k)
     )
     for script in (generate, serving):
         dtypes.clear()
         script.main([*tiny, "--dtype", "float32", "--quantize", "int4", "--max-tokens", "3", "ab"])
-        answers.append(capsys.readouterr().out.strip())
+        printed.append(capsys.readouterr().out.strip())
         assert dtypes == {"int4", "float32"}
-    assert re.fullmatch(r"> ab\n\d+ \d+ \d+", answers[0]) and answers[0] == answers[1]
+    assert re.fullmatch(r"> ab\n\d+ \d+ \d+", printed[0]) and printed[0] == printed[1]
 
 
 @pytest.mark.parametrize("experts", [None, llama.Experts(4, 2)], ids=["dense", "experts"])
