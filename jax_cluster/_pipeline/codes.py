@@ -6,6 +6,7 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -15,9 +16,16 @@ from jax_cluster.primitives.scalar import Index, unsigned_divmod
 from jax_cluster.primitives.smem import SWIZZLE_BYTES
 
 
+def as_bytes(codes: jax.Array) -> jax.Array:
+    """The same memory. Given 4-bit numbers, the TMA of jax 0.11 takes their columns for bytes."""
+    if jax.dtypes.itemsize_bits(codes.dtype) == 4:
+        codes = codes.reshape(*codes.shape[:-1], -1, 2)
+    return lax.bitcast_convert_type(codes, jnp.uint8)
+
+
 @dataclasses.dataclass(frozen=True)
 class Codes(TileFormat):
-    """A tile as `[1, panel, tile, row, column]`, in the widest swizzled panels that divide it."""
+    """A tile of an array `as_bytes`, as `[1, panel, tile, row, byte]`, in the widest swizzled panels that divide it."""
 
     rows: int
     columns: int
@@ -34,31 +42,26 @@ class Codes(TileFormat):
 
     @property
     def boxes(self) -> list[Box]:
+        size = self._panel_bytes
         return [
-            Box((0, panel, tile, pl.ds(0, self.rows)), (0, panel * self._width), (self.rows, self._width))
+            Box((0, panel, tile, pl.ds(0, self.rows)), (0, panel * size), (self.rows, size))
             for panel in range(self.columns // self._width)
             for tile in range(self.tiles)
         ]
 
     def slots(self, stages: int) -> Slots:
-        shape = stages, 1, self.columns // self._width, self.tiles, self.rows, self._width
-        view = plgpu.SMEM(shape, self.dtype, transforms=(plgpu.SwizzleTransform(self._panel_bytes),))
+        shape = stages, 1, self.columns // self._width, self.tiles, self.rows, self._panel_bytes
+        view = plgpu.SMEM(shape, jnp.uint8, transforms=(plgpu.SwizzleTransform(self._panel_bytes),))
         return Slots(view, view)
 
-    def widened(
-        self,
-        slots: Slots,
-        slot: Index,
-        tile: int,
-        corner: tuple[Index, Index],
-        to: np.dtype,
-        transposes: bool,
-    ) -> tuple[jax.Array, float]:
-        """The `[64, 64]` codes from a `corner`, or their transpose, plus a number that is the second result.
+    def load_to(self, wide: np.dtype, transposes: bool, least_unit: float) -> CodeLoad:
+        """float8 codes become float16 whatever is asked."""
+        wide = jnp.dtype(jnp.float16) if self.dtype == jnp.float8_e4m3fn else wide
+        return CodeLoad(self.dtype, wide, self._panel_bytes, transposes, least_unit)
 
-        They are exact, and of type `to`, except that float8 becomes float16.
-        """
+    def widened(
+        self, load: CodeLoad, slots: Slots, slot: Index, tile: int, corner: tuple[Index, Index]
+    ) -> jax.Array:
+        """The `[64, 64]` codes from a `corner`, or their transpose."""
         panel, column = unsigned_divmod(corner[1], self._width)
-        wide = jnp.dtype(jnp.float16) if self.dtype == jnp.float8_e4m3fn else to
-        load = CodeLoad(self.dtype, wide, self._panel_bytes, transposes)
-        return load_codes(load, slots.for_compute.at[slot, 0, panel, tile], corner[0], column), load.excess
+        return load_codes(load, slots.for_compute.at[slot, 0, panel, tile], corner[0], column)

@@ -112,6 +112,14 @@ class Panels(TileFormat):
         return Slots(swizzled_smem(shape, self.dtype), tiled_smem(shape, self.dtype), whole)
 
 
+class Stacked(Panels):
+    """One panel, with a tile of `box_rows` from each array of a stream, one under the other."""
+
+    @property
+    def boxes(self) -> list[Box]:
+        return [box._replace(start=(0, 0)) for box in super().boxes]
+
+
 @dataclasses.dataclass(frozen=True)
 class Tiled(TileFormat):
     """A `[row, column]` tile of any width in one copy, from an array that is made of whole (8, panel) tiles."""

@@ -20,6 +20,7 @@ STRIP = 8  # An accumulator's layout repeats after this many columns.
 Layout = Any  # Pallas has no public type that covers both its named layouts and their reductions.
 MATRIX = plgpu.Layout.WGMMA
 PER_ROW, PER_COLUMN = MATRIX.reduce(1), MATRIX.reduce(0)
+PER_THREAD = plgpu.Layout.WG_STRIDED((128,), vec_size=1)
 # The accumulator's layout with each number on its own, for pairs that are not neighbours in memory.
 SINGLES = plgpu.Layout.TILED(
     plgpu.Tiling(((64, 8), (16, 8), (8, 8), (2,), (1,))), warp_dims=(-8,), lane_dims=(-4, -3), vector_dim=-1

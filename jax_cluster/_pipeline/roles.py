@@ -12,6 +12,7 @@ BLOCK, WARPGROUP = (
     "block",
     "warpgroup",
 )  # The axes that every kernel has. With clusters, `BLOCK` counts those.
+_REDUCTION_BYTES = 1024  # Pallas rounds each buffer up to this.
 
 Tree = Any  # A pytree: of arrays or their types outside a kernel, and of refs inside it.
 
@@ -34,8 +35,12 @@ def launch(
     approximate_math: bool,
     cluster: Mapping[str, int] | None = None,
     outer_grid: Mapping[str, int] | None = None,
+    reduces_across_warps: bool = False,
 ) -> Callable[..., Tree]:
-    """The function from inputs to results that runs `kernel(*inputs, *results, *scratch)` on refs."""
+    """The function from inputs to results that runs `kernel(*inputs, *results, *scratch)` on refs.
+
+    Pallas `reduces_across_warps` only in a kernel that has one warpgroup, and no axis for it.
+    """
     grid, cluster = {**(outer_grid or {}), BLOCK: blocks}, cluster or {}
     return plgpu.kernel(
         kernel,
@@ -45,14 +50,14 @@ def launch(
         grid_names=tuple(grid),
         cluster=tuple(cluster.values()),
         cluster_names=tuple(cluster),
-        num_threads=consumers + 1,
-        thread_name=WARPGROUP,
+        num_threads=None if reduces_across_warps else consumers + 1,
+        thread_name=None if reduces_across_warps else WARPGROUP,
         kernel_name=f"jax_cluster_{name}",
         compiler_params=plgpu.CompilerParams(
             lowering_semantics=plgpu.LoweringSemantics.Lane,  # Only there can a peer's shared memory be sliced.
             unsafe_no_auto_barriers=True,  # Every access to shared memory has its own wait and commit.
             approx_math=approximate_math,
-            reduction_scratch_bytes=0,
+            reduction_scratch_bytes=_REDUCTION_BYTES * reduces_across_warps,
         ),
     )
 

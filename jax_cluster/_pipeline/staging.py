@@ -85,8 +85,8 @@ class Piece(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class TransposedStaging(TileFormat):
-    """Buffers for pieces that registers hold transposed, as `[64 columns, rows]`. Each warpgroup has a slot.
+class PieceStaging(TileFormat):
+    """Buffers for pieces of 64 columns. Each warpgroup has a slot.
 
     As the format of a stream it takes in the `loaded` pieces, each into the buffer of its index.
     """
@@ -94,6 +94,7 @@ class TransposedStaging(TileFormat):
     buffers: int
     rows: int  # Of the tallest piece.
     dtype: np.dtype
+    is_transposed: bool  # In registers, as `[64 columns, rows]`. Otherwise a piece has 64 rows.
     loaded: tuple[Piece, ...] = ()
 
     @property
@@ -119,6 +120,9 @@ class TransposedStaging(TileFormat):
         return Slots(halves, swizzled_smem(shape, self.dtype, tile_rows=self.rows))
 
     def write(self, slots: Slots, slot: Index, buffer: int, piece: jax.Array) -> None:
+        if not self.is_transposed:
+            slots.for_compute[slot, buffer] = piece
+            return
         if self._in_halves:  # A tile cannot be sliced, so a short piece is filled up.
             if missing := self.rows - piece.shape[1]:
                 piece = jnp.concatenate([piece, *[piece[:, :STRIP]] * (missing // STRIP)], axis=1)
@@ -126,6 +130,8 @@ class TransposedStaging(TileFormat):
         _transposed(slots, slot, buffer, piece.shape[1])[...] = piece
 
     def read(self, slots: Slots, slot: Index, buffer: int, rows: int) -> jax.Array:
+        if not self.is_transposed:
+            return plgpu.load(slots.for_compute.at[slot, buffer], layout=MATRIX)
         if not self._in_halves:
             return plgpu.load(_transposed(slots, slot, buffer, rows), layout=MATRIX)
         whole = plgpu.load(_transposed(slots, slot, buffer, self.rows), layout=SINGLES)

@@ -84,13 +84,12 @@ class Stream:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PairedStream(Stream):
-    """The tiles of two arrays at the same corner, in `Panels` that hold a pair."""
+    """The tiles of two arrays at the same corner, in a format whose boxes alternate between them."""
 
     second: Ref
 
     def source(self, corner: Corner, number: int) -> Ref:
-        _, _, tile, _ = self.format.boxes[number].in_slot
-        return self._window(self.second if tile else self.array, corner, number)
+        return self._window(self.second if number % 2 else self.array, corner, number)
 
 
 @jax.tree_util.register_dataclass

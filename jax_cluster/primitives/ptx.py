@@ -62,31 +62,54 @@ def store_rows(destination: Ref, rows: jax.Array, column: Index, value: jax.Arra
     """`destination[rows, column:] = value` in global memory, from a `[64, n]` array in the WGMMA layout.
 
     `rows` is `[64, 8]`, with equal columns. Negative rows are dropped, and so is what overhangs the last column. Both
-    `column` and the destination's width are multiples of 8.
+    `column` and the destination's width are multiples of 8, and n of 32.
     """
     width, size = destination.shape[1], value.dtype.itemsize
     matrix = plgpu.Layout.WGMMA
+    together = (
+        4 if size == 2 else 1
+    )  # Strips in a store. One of 16-bit numbers would fill only half a sector.
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), matrix, plgpu.Layout.WG_SPLAT, matrix))
     def store_pairs(_: object, ref: ir.Value, *arrays: mgpu.FragmentedArray) -> None:
         i32, (rows, column, value) = ir.IntegerType.get_signless(32), arrays
-        first = column.registers.item()
-        in_strip = arith.muli(arith.andi(mosaic.thread_idx(), mgpu.c(3, i32)), mgpu.c(2, i32))
-        offset = arith.muli(arith.addi(first, in_strip), mgpu.c(size, i32))
+        lane = arith.andi(mosaic.thread_idx(), mgpu.c(3, i32))
+        first = arith.addi(column.registers.item(), arith.muli(lane, mgpu.c(2 * together, i32)))
+        offset = arith.muli(first, mgpu.c(size, i32))
         origin = mosaic.getelementptr(mosaic.memref_ptr(ref), [offset], ir.IntegerType.get_signless(8))
-        own_rows = [_own_row(origin, pair, width * size) for pair in rows.registers.flat]
-        for number, pair in enumerate(value.registers.flat):
-            strip, lower = divmod(number, 2)  # A thread holds two rows, 8 apart.
-            address, is_wanted = own_rows[lower]
-            is_inside = arith.cmpi(arith.CmpIPredicate.slt, first, mgpu.c(width - 8 * strip, i32))
-            mosaic.inline_ptx(
-                f"st.global.b{16 * size} [$0 + {8 * strip * size}], $1;",
-                address,
-                mosaic.bitcast(pair, ir.IntegerType.get_signless(16 * size)),
-                predicate=arith.andi(is_wanted, is_inside),
-            )
+        words = [mosaic.bitcast(x, ir.IntegerType.get_signless(16 * size)) for x in value.registers.flat]
+        for lower, row in enumerate(rows.registers.flat):  # A thread holds two rows, 8 apart.
+            address, is_wanted = _own_row(origin, row, width * size)
+            for strip in range(0, len(words) // 2, together):
+                own = words[lower::2][strip : strip + together]
+                is_inside = arith.cmpi(arith.CmpIPredicate.slt, first, mgpu.c(width - 8 * strip, i32))
+                kind, registers = (".v4", "{$1, $2, $3, $4}") if together > 1 else ("", "$1")
+                mosaic.inline_ptx(
+                    f"st.global{kind}.b{16 * size} [$0 + {8 * strip * size}], {registers};",
+                    address,
+                    *(_transposed_in_quad(own, lane) if together > 1 else own),
+                    predicate=arith.andi(is_wanted, is_inside),
+                )
 
     store_pairs(destination, rows, jnp.int32(column), value)
+
+
+def _transposed_in_quad(words: list[ir.Value], lane: ir.Value) -> list[ir.Value]:
+    """Word i of lane j becomes word j of lane i, by trading one bit of the two numbers at a time."""
+    words = list(words)
+    for bit, low in ((1, 0), (1, 2), (2, 0), (2, 1)):
+        own_bit, high = arith.andi(lane, mgpu.c(bit, lane.type)), low + bit
+        is_high = arith.cmpi(arith.CmpIPredicate.ne, own_bit, mgpu.c(0, lane.type))
+        received = mosaic.inline_ptx(
+            f"shfl.sync.bfly.b32 $0, $1, {bit}, 31, 0xffffffff;",
+            arith.select(is_high, words[low], words[high]),
+            result_types=lane.type,
+            has_side_effects=True,
+            convergent=True,
+        )
+        words[low] = arith.select(is_high, received, words[low])
+        words[high] = arith.select(is_high, words[high], received)
+    return words
 
 
 def store_entries(destination: Ref, rows: jax.Array, value: jax.Array) -> None:
@@ -105,8 +128,28 @@ def store_entries(destination: Ref, rows: jax.Array, value: jax.Array) -> None:
     store_singles(destination, rows, value)
 
 
+def store_records(destination: Ref, rows: jax.Array, *columns: jax.Array) -> None:
+    """`destination[rows, i] = columns[i]`, from int32 vectors with an entry a thread. Negative rows are dropped.
+
+    A row is a multiple of 16 bytes. What is left of it may get anything.
+    """
+    layout, width = plgpu.Layout.WG_STRIDED((WARPGROUP_THREADS,), vec_size=1), destination.shape[1]
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[layout] * (1 + len(columns))))
+    def store_words(
+        _: object, ref: ir.Value, rows: mgpu.FragmentedArray, *values: mgpu.FragmentedArray
+    ) -> None:
+        address, is_wanted = _own_row(mosaic.memref_ptr(ref), rows.registers.item(), 4 * width)
+        words = [vector.extract(value.registers.item(), [], [0]) for value in values] * 2
+        for i in range(0, width, 4):
+            text = f"st.global.v4.b32 [$0 + {4 * i}], {{$1, $2, $3, $4}};"
+            mosaic.inline_ptx(text, address, *words[i : i + 4], predicate=is_wanted)
+
+    store_words(destination, rows, *columns)
+
+
 def _own_row(origin: ir.Value, pair: ir.Value, row_bytes: int) -> tuple[ir.Value, ir.Value]:
-    """The 64-bit address of the row that a register names twice, and whether that row is not negative."""
+    """The 64-bit address of the row that a register names, and whether that row is not negative."""
     row, i64 = vector.extract(pair, [], [0]), ir.IntegerType.get_signless(64)
     offset = arith.muli(arith.extsi(i64, row), mgpu.c(row_bytes, i64))
     is_wanted = arith.cmpi(arith.CmpIPredicate.sge, row, mgpu.c(0, row.type))

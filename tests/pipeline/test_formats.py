@@ -6,7 +6,7 @@ import pytest
 from jax.experimental import pallas as pl
 
 from jax_cluster._pipeline.formats import Panels, Plain, Tiled
-from jax_cluster._pipeline.staging import Piece, TransposedStaging
+from jax_cluster._pipeline.staging import Piece, PieceStaging
 
 BF16, F32, E4M3 = map(jnp.dtype, (jnp.bfloat16, jnp.float32, jnp.float8_e4m3fn))
 
@@ -61,7 +61,7 @@ def test_formats_that_keep_the_tile_s_shape(format, shape):
 @pytest.mark.parametrize("dtype", [BF16, F32])
 def test_staged_pieces(dtype):
     tile = numbered(40, 128)
-    slot = filled_slot(TransposedStaging(2, 32, dtype, loaded=(Piece(1, 0, 32), Piece(0, 32, 8))), tile)
+    slot = filled_slot(PieceStaging(2, 32, dtype, True, loaded=(Piece(1, 0, 32), Piece(0, 32, 8))), tile)
     first, second = slot if dtype == BF16 else (np.hstack(halves) for halves in slot)
     np.testing.assert_array_equal(first, tile[:32, 64:])
     np.testing.assert_array_equal(second, np.pad(tile[32:, :64], [(0, 24), (0, 0)]))

@@ -39,20 +39,29 @@ def _store_rows(destination, rows, column, value):
             if destination.ndim == 1:
                 destination[rows[i, 0]] = value[i, 0]
                 return
-            for first in range(0, destination.shape[1], 64):  # A slice of a ref must not overhang it.
+            for first in range(0, destination.shape[1], 32):  # A slice of a ref must not overhang it.
                 width = min(value.shape[1], destination.shape[1] - first)
                 where = destination.at[rows[i, 0], pl.ds(first, width)]
                 pl.when(column == first)(lambda: where.set(value[i, :width]))
 
 
+def _store_records(destination, rows, *columns):
+    records = jnp.stack(columns, axis=1)
+    pl.loop(0, (rows >= 0).sum())(lambda i: destination.at[rows[i], : len(columns)].set(records[i]))
+
+
 def _load_codes(load, panel, row, column):
-    values = panel[pl.ds(row, 64), pl.ds(column, 64)].astype(jnp.float32) + load.excess
+    whole = (
+        jax.lax.bitcast_convert_type(panel[...], load.dtype).reshape(panel.shape[0], -1).astype(jnp.float32)
+    )
+    values = (jax.lax.dynamic_slice(whole, (row, column), (64, 64)) + load.excess) * load.unit
     return (values.T if load.transposes else values).astype(load.wide)
 
 
 _INLINE_PTX = {
     "start_gather": _gather,
     "store_rows": _store_rows,
+    "store_records": _store_records,
     "store_entries": lambda destination, rows, value: _store_rows(destination, rows, 0, value),
 }
 

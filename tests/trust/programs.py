@@ -307,6 +307,17 @@ def every_kernel():
         "quantized-experts": Drawn(
             quantized(quantized_cases.MXFP4, 40, 1600, 2880, "ragged", transposed=True)
         ),
+        "quantized-thin": Drawn(quantized(quantized_cases.GROUPS, 16, 4160, 2304, transposed=True)),
+        "quantized-upright": Drawn(
+            quantized(
+                quantized_cases.SQUARES,
+                700,
+                4160,
+                1216,
+                rows=quantized_cases.ROW_BLOCKS,
+                config=tiles(192, 128),
+            )
+        ),
         "quantized-recipe": Drawn(quantized_cases.RecipeCase("float8_blocks", (700,), 1416, 1100)),
         "decode-short": Decode(decode(lengths=(700, 1, 70))),
         "decode-by-length": Decode(decode(lengths=(3000, 1, 70), capacity=20_000, tokens=4, mask="tree")),

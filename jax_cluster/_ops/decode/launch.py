@@ -6,6 +6,7 @@ from typing import NoReturn
 
 import jax
 
+from jax_cluster._cache import pools
 from jax_cluster._cache.operands import layered
 from jax_cluster._ops.decode import reference
 from jax_cluster._ops.decode.kernel import call as xqa
@@ -14,6 +15,8 @@ from jax_cluster._runtime import guard
 from jax_cluster._runtime.arguments import symbolic_obstacle
 from jax_cluster._runtime.dispatch import CUDA, PALLAS, XLA, Implementation, choose
 from jax_cluster._runtime.launch import Launch
+
+_PAGED_FROM_ROWS = 64  # Of a key head. With fewer, memory is the bound, and XQA reads it faster.
 
 
 # The Pallas kernel is imported on first use, so that `import jax_cluster` outlives a change in Pallas.
@@ -29,12 +32,11 @@ def _paged_obstacle(x: Operands, options: Options) -> str | None:
     return plan.obstacle(x, options)
 
 
-def _untried_obstacle(x: Operands, options: Options) -> str:
-    """Programs that make such calls work on XLA, and must not be the first to run a kernel."""
-    untried = (
-        'the call needs the paged kernel, which has not yet run on a GPU; implementation="kernel" selects it'
-    )
-    return _paged_obstacle(x, options) or untried
+def _takes_paged_kernel(x: Operands, options: Options) -> bool:
+    if not xqa.covers(x):
+        return True
+    rows = x.query.shape[1] * x.query.shape[2] // pools.kv_heads_of(x.k, options.layout)
+    return rows >= _PAGED_FROM_ROWS and not PALLAS.software_obstacle() and not _paged_obstacle(x, options)
 
 
 _XQA = Launch(
@@ -50,10 +52,8 @@ _PAGED = dataclasses.replace(_XQA, kernel=decode_paged)
 def decode(options: Options, implementation: Implementation, x: Operands) -> Results:
     is_planned = not symbolic_obstacle(x) and not is_empty(x, options)
     launch, backend, obstacle = _XQA, CUDA, xqa.obstacle
-    if is_planned and not xqa.covers(x):
+    if is_planned and _takes_paged_kernel(x, options):
         launch, backend, obstacle = _PAGED, PALLAS, _paged_obstacle
-        if implementation is None and x.query_starts is None and x.v is not None:
-            obstacle = _untried_obstacle
     kernel = backend.unless(
         lambda: None if is_empty(x, options) else symbolic_obstacle(x) or obstacle(x, options)
     )

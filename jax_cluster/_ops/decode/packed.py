@@ -20,7 +20,8 @@ class Packing:
         assert x.query_starts is not None and x.page_table is not None
         examples, tokens = x.query.shape[:2]
         bounds = lax.cummax(per_example(x.query_starts, examples).clip(0, tokens), axis=1)
-        bounds += tokens * jnp.arange(examples, dtype=jnp.int32)[:, None]
+        # Or XLA would work out the running maximum again in each of its uses.
+        bounds = lax.optimization_barrier(bounds) + tokens * jnp.arange(examples, dtype=jnp.int32)[:, None]
         self.starts, self.counts = bounds[:, :-1].ravel(), jnp.diff(bounds).ravel()
         self.lengths = jnp.maximum(per_example(x.lengths, examples).ravel(), 0)
         self.page_table = lax.collapse(per_example(x.page_table, examples), 0, 2)

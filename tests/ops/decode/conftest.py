@@ -1,5 +1,8 @@
+import math
+
 import pytest
 
+from jax_cluster._ops.decode import launch
 from jax_cluster._ops.decode.kernel import call as xqa
 
 _KERNELS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("xqa", "paged")]
@@ -11,14 +14,19 @@ def paged_kernel(monkeypatch):
     monkeypatch.setattr(xqa, "covers", lambda x: x.k.dtype != x.query.dtype and x.k.dtype.itemsize == 2)
 
 
+@pytest.fixture
+def xqa_kernel(monkeypatch):
+    """Gives it any number of rows, as where the paged kernel refuses a page size."""
+    monkeypatch.setattr(launch, "_PAGED_FROM_ROWS", math.inf)
+
+
 @pytest.fixture(params=_KERNELS)
 def each_kernel(request):
-    if request.param == "paged":
-        request.getfixturevalue("paged_kernel")
+    request.getfixturevalue(f"{request.param}_kernel")
 
 
 @pytest.fixture(params=["xla", *_KERNELS])
 def implementation(request):
-    if request.param == "paged":
-        request.getfixturevalue("paged_kernel")
+    if request.param != "xla":
+        request.getfixturevalue(f"{request.param}_kernel")
     return "xla" if request.param == "xla" else "kernel"

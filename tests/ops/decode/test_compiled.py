@@ -152,7 +152,7 @@ def test_a_packed_step_in_a_scan_is_pipelined_and_needs_little_memory(monkeypatc
     program, reports = compiled_with_reports(layers, *arguments, donate_argnums=0)
     (kernel,) = (report for report in reports if "paged_128x128" in report.name)
     assert_pipelined("paged", kernel)
-    assert len(reports) == 2 and not any(report.spilled_bytes for report in reports)
+    assert len(reports) == 3 and not any(report.spilled_bytes for report in reports)
     memory = program.memory_analysis()
     assert memory.alias_size_in_bytes == 2 * 2 * cache.k.size and memory.temp_size_in_bytes < 32 << 20
 
@@ -161,6 +161,6 @@ def test_the_latent_kernel_waits_for_its_products():
     cache = jax.eval_shape(lambda: KVCache.zeros(64, 64, 1, 576, BF16, value_dim=512))
     attend = functools.partial(decode_attention, num_splits=1, implementation="kernel")
     indices = shaped(4, dtype=jnp.int32), shaped(4, 16, dtype=jnp.int32)
-    (kernel,) = kernel_reports(attend, shaped(4, 128, 576), cache, *indices)
+    _, kernel, *_ = kernel_reports(attend, shaped(4, 128, 576), cache, *indices)
     assert_pipelined("latent", kernel)
     assert not kernel.spilled_bytes

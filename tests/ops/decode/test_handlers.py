@@ -90,7 +90,8 @@ def test_a_step_needs_its_pools_aliased():
 
 GARBAGE = """
 from tests.ops.decode.cases import *
-from tests.ops.decode import test_cache, test_edge_cases
+from tests.cache import test_cache
+from tests.ops.decode import test_edge_cases
 
 lengths = (0, -7, -(2**31), 2**31 - 1, 98, 50)
 for capacity in 96, 9600:

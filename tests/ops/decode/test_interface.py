@@ -12,7 +12,6 @@ import pytest
 
 from jax_cluster import KVCache, decode_attention, decode_step
 from jax_cluster._ops.decode import launch
-from jax_cluster._ops.decode.operands import Results
 from jax_cluster._runtime import dispatch, extension
 from tests.ops.decode import oracle
 from tests.ops.decode.cases import (
@@ -156,15 +155,29 @@ def test_what_the_kernel_lacks_is_named(case, cause):
         decode_attention(*arguments, **options, implementation="kernel")
 
 
-@pytest.mark.parametrize("value_dim, backend", [(None, "xla"), (64, "kernel")])
-def test_by_default_the_paged_kernel_takes_latent_caches_but_not_other_head_sizes(
-    value_dim, backend, monkeypatch
-):
+@pytest.mark.parametrize(
+    "case, kernel",
+    [
+        (Case(dim=80), launch._PAGED),
+        (Case(dim=80, value_dim=64), launch._PAGED),
+        (Case(tokens=15), launch._XQA),
+        (Case(tokens=32), launch._PAGED),
+        (Case(tokens=32, page_size=4), launch._XQA),
+    ],
+    ids=["another head size", "latent", "few rows", "many rows", "many rows in small pages"],
+)
+def test_which_kernel_takes_a_call_by_default(case, kernel, monkeypatch):
+    class Chosen(Exception):
+        pass
+
+    def run(options, implementation, chosen, operands):
+        raise Chosen(chosen)
+
     monkeypatch.setattr(dispatch, "_machine_obstacle", lambda: None)
-    monkeypatch.setattr(launch, "_run", lambda *_: Results(np.zeros((3, 1, 8, 1)), None))
-    with dispatch.recorded_decisions() as decisions, warnings.catch_warnings(action="ignore"):
-        decode_attention(*inputs(Case(dim=80, value_dim=value_dim))[:4])
-    assert [decision.backend for decision in decisions] == [backend]
+    monkeypatch.setattr(launch, "_run", run)
+    with pytest.raises(Chosen) as raised:
+        decode_attention(*inputs(case)[:4])
+    assert raised.value.args[0] is kernel
 
 
 def shaped(*shape, dtype=BF16):

@@ -44,6 +44,7 @@ INSTRUCTIONS = {
     "mul.lo": np.multiply,
     "mad.lo": lambda a, b, c: a * b + c,
     "bfe.u32": lambda a, start, bits: a >> start & (1 << bits) - 1,
+    "dp2a.lo.u32.u32": lambda a, b, c: (a & 0xFFFF) * (b & 255) + (a >> 16) * (b >> 8 & 255) + c,
     "lop3": lop3,
     "prmt": prmt,
     "cvt.u16.u32": lambda a: a & 0xFFFF,
@@ -52,6 +53,8 @@ INSTRUCTIONS = {
     ),
     "mul.rn.bf16x2": on_pairs(np.multiply, jnp.bfloat16),
     "mul.rn.f16x2": on_pairs(np.multiply, np.float16),
+    "fma.rn.bf16x2": on_pairs(lambda a, b, c: a * b + c, jnp.bfloat16),
+    "fma.rn.f16x2": on_pairs(lambda a, b, c: a * b + c, np.float16),
     "sub.rn.bf16x2": on_pairs(np.subtract, jnp.bfloat16),
 }
 
@@ -62,10 +65,12 @@ def run(ptx, memory, *inputs):
     for opcode, *words in (re.findall(r"[\w.$%]+", line) for line in ptx.split(";")[2:-1]):
         if opcode.startswith("ld.shared"):
             *results, base, offset = words
-            size, address = int(opcode.rpartition("u")[2]) // 8, value(base) + value(offset)
+            kind, bits = re.search(r"([us])(\d+)$", opcode).groups()
+            size, address = int(bits) // 8, value(base) + value(offset)
             assert not (address % (size * len(results))).any(), "a misaligned load"
             for i, result in enumerate(results):
-                registers[result] = memory.view(f"u{size}")[address // size + i].astype(np.uint32)
+                numbers = memory.view(f"{kind.replace('s', 'i')}{size}")
+                registers[result] = numbers[address // size + i].astype(np.uint32)
         else:
             (function,) = (f for name, f in INSTRUCTIONS.items() if opcode.startswith(name))
             registers[words[0]] = function(*map(value, words[1:]))
@@ -83,14 +88,18 @@ def as_tma_stores(codes, row_bytes):
     return memory
 
 
+@pytest.mark.parametrize("least_unit", [1, 0])
 @pytest.mark.parametrize("transposes", [False, True])
 @pytest.mark.parametrize("dtype", CODES, ids=str)
-def test_every_code_reaches_its_register_exactly(dtype, transposes):
+def test_every_code_reaches_its_register_exactly(dtype, transposes, least_unit):
     bits, rng = jax.dtypes.itemsize_bits(dtype), np.random.default_rng(0)
     wide_types = [jnp.float16] if dtype == jnp.float8_e4m3fn else [jnp.float16, jnp.bfloat16]
     for wide, row_bytes in ((x, n) for x in wide_types for n in (32, 64, 128) if n >= 8 * bits):
         codes = rng.integers(0, 1 << bits, (128, 8 * row_bytes // bits), np.uint8).view(dtype)
-        load, column = CodeLoad(dtype, jnp.dtype(wide), row_bytes, transposes), codes.shape[1] - 64
+        load, column = (
+            CodeLoad(dtype, jnp.dtype(wide), row_bytes, transposes, least_unit),
+            codes.shape[1] - 64,
+        )
         found = np.zeros((64, 64))
         for number, pair in enumerate(
             run(load.ptx, as_tma_stores(codes, row_bytes), PANEL_ADDRESS, 64, column)
@@ -101,4 +110,4 @@ def test_every_code_reaches_its_register_exactly(dtype, transposes):
             )
             found[rows[:, None], columns[:, None] + [0, 1]] = pair.view(wide).reshape(-1, 2)
         expected = codes[64:, column:].astype(np.float64)
-        np.testing.assert_array_equal(found - load.excess, expected.T if transposes else expected)
+        np.testing.assert_array_equal(found / load.unit - load.excess, expected.T if transposes else expected)

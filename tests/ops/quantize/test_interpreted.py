@@ -12,6 +12,7 @@ from tests.ops.quantize.cases import (
     MXFP4,
     ROW_BLOCKS,
     SQUARES,
+    UINT4,
     WHOLE_ROWS,
     Case,
     Format,
@@ -26,10 +27,16 @@ CASES = [
     Case(MXFP4, n=288, k=512, transposed=True, operation="gated", gradients=True, config=config(24, 128)),
     Case(GPTQ, n=288, k=200, rows=F16, bias=True, config=config(8, 256)),
     Case(Format(INT4, 32), m=200, n=72, k=448, transposed=True, config=config(256, 128)),
-    Case(SQUARES, m=40, n=264, k=600, operation="ragged", transposed=True, rows=ROW_BLOCKS),
+    Case(SQUARES, m=200, n=136, operation="ragged", rows=ROW_BLOCKS, bias=True, config=config(128, 128)),
     RecipeCase("float8_blocks", n=144, k=144),
 ]
 SLOW_CASES = [
+    Case(SQUARES, m=40, n=264, k=600, operation="ragged", transposed=True, rows=ROW_BLOCKS),
+    Case(SQUARES, m=200, rows=ROW_BLOCKS, operation="gated", bias=True, out=F32, config=config(192, 64)),
+    Case(WHOLE_ROWS, m=150, rows=WHOLE_ROWS, operation="gated", config=config(128, 64)),
+    Case(
+        Format(UINT4, 128, 1, F16, UINT4), k=640, transposed=True, operation="gated", config=config(16, 128)
+    ),
     Case(GROUPS, k=1280, transposed=True, config=config(24, 64, split_k=2)),
     Case(COLUMNS, n=400, out=F32, gradients=True, config=config(24, 192)),
     Case(Format(INT8, 48, 5, BF16, F32), batch=(2,), config=config(16, 64, cluster_n=2)),
@@ -38,7 +45,7 @@ SLOW_CASES = [
     Case(ROW_BLOCKS, rows=ROW_BLOCKS, m=100, n=264, config=config(40, 256)),
     Case(WHOLE_ROWS, rows=WHOLE_ROWS, operation="gated", transposed=True),
     Case(SQUARES, rows=E4M3, operation="gated", config=config(24, 128, split_k=2)),
-    RecipeCase("float8_rows", gated=True, layout="nt"),
+    RecipeCase("float8_rows", (128,), k=192, gated=True, layout="nt"),
     RecipeCase("float8_blocks", tokens=(2, 70), gated=True, dtype=F16),
 ]
 

@@ -57,6 +57,20 @@ ON_A_GPU = [
     Case(SQUARES, **LARGE, rows=ROW_BLOCKS, transposed=True, operation="ragged"),
     Case(ROW_BLOCKS, **LARGE, rows=ROW_BLOCKS, transposed=True, config=config(128, 256, cluster_n=2)),
     Case(WHOLE_ROWS, **LARGE, rows=WHOLE_ROWS, operation="gated"),
+    *(  # Upright tiles.
+        Case(x, **LARGE, rows=rows, operation=operation, bias=True, out=out, config=tile)
+        for x, rows, operation, out, tile in [
+            (SQUARES, ROW_BLOCKS, "matmul", None, config(192, 128)),
+            (SQUARES, ROW_BLOCKS, "matmul", F32, config(128, 128, cluster_n=2)),
+            (SQUARES, ROW_BLOCKS, "gated", F16, config(192, 64, split_k=2)),
+            (SQUARES, ROW_BLOCKS, "ragged", None, config(192, 128)),
+            (WHOLE_ROWS, WHOLE_ROWS, "gated", None, config(128, 64, cluster_m=2)),
+        ]
+    ),
+    *(  # Scales that multiply the sums.
+        Case(x, 40, 1600, 1216, "gated", transposed=True, rows=rows, config=config(tile_m, 128))
+        for x, rows, tile_m in [(GPTQ, F16, 24), (Format(UINT4, 128, 1, F32, UINT4), BF16, 40)]
+    ),
     *(RecipeCase(x, (2, 600), 1416, 1100, "nt", gated=True) for x in ("float8_rows", "float8_blocks")),
 ]
 

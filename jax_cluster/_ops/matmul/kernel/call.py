@@ -11,7 +11,11 @@ from jax_cluster._ops.matmul.config import MatmulConfig
 from jax_cluster._ops.matmul.kernel import block, cost, schedule
 from jax_cluster._ops.matmul.kernel.plan import Plan
 from jax_cluster._ops.matmul.kernel.problem import Problem, bytes_of, padded_length
-from jax_cluster._ops.matmul.kernel.quantized_operands import for_streams, with_whole_scales_apart
+from jax_cluster._ops.matmul.kernel.quantized_operands import (
+    for_streams,
+    has_whole_scales_in_two_terms,
+    with_whole_scales_apart,
+)
 from jax_cluster._ops.matmul.kernel.steps import epilogue_steps
 from jax_cluster._ops.matmul.operands import AXES, FLOAT32, Operands, Options, Results, dimensions
 from jax_cluster._pipeline.roles import launch
@@ -28,6 +32,10 @@ def run(operands: Operands, options: Options) -> Results:
     shape = (*operands.batch_shape, m, n)
     if 0 in (*shape, k):
         return reference.definition(operands, options)
+    if has_whole_scales_in_two_terms(operands):
+        assert operands.a2 is not None and operands.b2 is not None
+        first = run(Operands(operands.a, operands.b), dataclasses.replace(options, out_dtype=FLOAT32))
+        return run(Operands(operands.a2, operands.b2, residual=first.out), options)
     operands = _with_batch_as_rows(with_whole_scales_apart(operands), options)
     plan = plan_for(Problem.of(operands, options), options)
     if plan.config.split_k == 1:
@@ -157,7 +165,8 @@ def approximates(options: Options) -> bool:
 
 def for_tma(x: jax.Array) -> jax.Array:
     padding = padded_length(x.shape[-1], bytes_of(x.dtype)) - x.shape[-1]
-    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, padding)]) if padding else x
+    filler = 1 if x.dtype == jnp.float8_e8m0fnu else 0  # There 0 would become NaN.
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, padding)], constant_values=filler) if padding else x
 
 
 def _run(plan: Plan, operands: Operands, options: Options) -> list[jax.Array]:

@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 
 from jax.experimental.pallas import cdiv
 
 from jax_cluster._ops.matmul.config import TALLEST_TILE, TILE_WIDTHS, MatmulConfig
-from jax_cluster._ops.matmul.kernel.plan import Plan
+from jax_cluster._ops.matmul.kernel.plan import UPRIGHT_HEIGHTS, Plan
 from jax_cluster._ops.matmul.kernel.problem import LINE_BYTES, Problem
 from jax_cluster._pipeline.registers import PANEL
 from jax_cluster._runtime.hardware import DeviceInfo
@@ -79,8 +80,10 @@ class Rates:
 
 
 RATES = Rates()
-# From counting instructions, and not from a fit: weights that an SM widens in a cycle, by its number of consumers.
-_WIDENED_WEIGHTS = {1: 16, 2: 26, 3: 28}
+# From timing some 50 configs of quantised products on an H200.
+_WIDENED_WEIGHTS = {1: 15, 2: 20, 3: 20}  # That an SM widens in a cycle, by its number of consumers.
+_SAVED_BY_SCALING_SUMS = 0.3
+_NOT_UPRIGHT = 1.25  # The slowdown where a problem `gains_upright`.
 
 
 @functools.lru_cache(maxsize=256)
@@ -116,7 +119,7 @@ def _tile_heights(problem: Problem, cluster_m: int) -> list[int]:
     for rows in (problem.m // classes for classes in problem.row_classes):
         counts = {cdiv(rows, height * cluster_m) for height in range(max(unit, 16), TALLEST_TILE + 1, unit)}
         heights |= {unit * cdiv(rows, count * cluster_m * unit) for count in counts}
-    return sorted(heights)
+    return sorted(heights | set(UPRIGHT_HEIGHTS if problem.gains_upright else ()))
 
 
 def microseconds(plan: Plan, rates: Rates = RATES) -> float:
@@ -164,10 +167,12 @@ def _widened_step_cycles(plan: Plan, rates: Rates) -> float:
     problem = plan.problem
     multiplying = _multiply_cycles(plan, rates) * plan.tile_k / PANEL
     widening = plan.tile_n * problem.branches * plan.tile_k / _WIDENED_WEIGHTS[plan.consumers]
+    widening *= 1 - _SAVED_BY_SCALING_SUMS * bool(plan.scaled_depth)
     # Memory delivers a part of a line more slowly, byte for byte.
     row_bytes = (plan.tile_k if problem.transpose_b else plan.tile_n) * problem.b_itemsize
     loading = plan.stage_bytes / LINE_BYTES * rates.distinct_row * _busy(plan) / (1 + (plan.tile_m > PANEL))
-    return _overlapped(multiplying, widening, loading * max(1, LINE_BYTES / row_bytes) ** 0.5)
+    # The same warps widen and multiply, so the two overlap badly.
+    return _overlapped(math.hypot(multiplying, widening), loading * max(1, LINE_BYTES / row_bytes) ** 0.5)
 
 
 def _multiply_cycles(plan: Plan, rates: Rates) -> float:
@@ -176,7 +181,11 @@ def _multiply_cycles(plan: Plan, rates: Rates) -> float:
     per_row = 2 * columns // PANEL
     unthrottled = per_row * (plan.tile_m + rates.wgmma_rows * spans)
     if plan.problem.promotes:  # The more consumers, the likelier that one multiplies while another adds.
-        unthrottled *= 1 + rates.promotion * plan.panels * (2 / plan.consumers) ** 2
+        unthrottled *= (
+            1 + rates.promotion * (1 if plan.is_upright else plan.panels) * (2 / plan.consumers) ** 2
+        )
+    if plan.problem.gains_upright and not plan.is_upright:
+        unthrottled *= _NOT_UPRIGHT
     work = (
         per_row * plan.tile_m
         + rates.row_energy * (plan.tile_m + columns)

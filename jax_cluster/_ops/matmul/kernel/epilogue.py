@@ -130,7 +130,7 @@ class Epilogue:
         if work.end_row is None:
             copy_all()
         else:
-            rows = work.end_row - work.row - store.piece.start
+            rows = work.end_row - corner[OUTPUT_AXES[0]] - store.piece.start
             pl.when(rows >= store.piece.rows)(copy_all)
 
             @pl.when((rows > 0) & (rows < store.piece.rows))

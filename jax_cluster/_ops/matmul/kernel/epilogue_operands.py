@@ -65,6 +65,8 @@ class _Streams(NamedTuple):
 
 def output_corner(plan: Plan, work: Work, consumer: Index) -> Corner:
     """Where a consumer's share of a tile begins, in an array with `OUTPUT_AXES`."""
+    if plan.is_upright:
+        return *work.batch_index, work.row + consumer * plan.stored_rows, work.row_class, work.column
     return *work.batch_index, work.row, work.row_class, work.column + consumer * (plan.panels * PANEL)
 
 
@@ -151,8 +153,8 @@ class EpilogueOperands:
         arrived = self._scratch.arrived.at[self._consumer]
         self._load_matrix(work, self._streams.matrix, arrived)
         for name, stream in self._streams.vectors.items():
-            *_, first_column = output_corner(self._plan, work, self._consumer)
-            corner = *work.batch_index, work.row if name in self._row_vectors else first_column
+            *_, first_row, _, first_column = output_corner(self._plan, work, self._consumer)
+            corner = *work.batch_index, first_row if name in self._row_vectors else first_column
             stream.load(corner, Slots(self._scratch.vectors[name]), self._consumer, arrived)
 
     def _load_matrix(self, work: Work, streams: Sequence[Stream], arrived: Ref) -> None:
@@ -174,12 +176,14 @@ class EpilogueOperands:
         )
 
     def _read_vector(self, name: str, piece: Piece) -> jax.Array:
-        """The sums are transposed, so the output's rows are their columns."""
+        """Where the sums are transposed, the output's rows are their columns."""
         is_per_row = name in self._row_vectors
         span = pl.ds(piece.start, piece.rows) if is_per_row else pl.ds(piece.panel * PANEL, PANEL)
-        ref, layout = (
+        ref, is_down = (
             self._scratch.vectors[name].at[self._consumer, span],
-            PER_COLUMN if is_per_row else PER_ROW,
+            is_per_row != self._plan.is_upright,
         )
-        vector = plgpu.load(ref, layout=layout, optimized=False).astype(jnp.float32)
-        return down(vector) if is_per_row else across(vector, piece.rows)
+        vector = plgpu.load(ref, layout=PER_COLUMN if is_down else PER_ROW, optimized=False).astype(
+            jnp.float32
+        )
+        return down(vector) if is_down else across(vector, piece.rows)

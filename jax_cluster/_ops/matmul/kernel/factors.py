@@ -1,7 +1,8 @@
 """The streams of `a` and `b`, and the wgmmas that multiply their tiles.
 
 The kernel computes the transposed tile, Cᵀ = BᵀAᵀ. Every operand is then a panel 128 bytes wide, which TMA can fill
-from an array of any size, and the rows of A land on wgmma's flexible side, where 16 rows cost 16 and not 64.
+from an array of any size, and the rows of A land on wgmma's flexible side, where 16 rows cost 16 and not 64. The
+exception is a plan that `is_upright`.
 """
 
 import functools
@@ -16,8 +17,8 @@ from jax_cluster._ops.matmul.kernel.schedule import ALONG_M, ALONG_N, Work
 from jax_cluster._ops.matmul.operands import Operands
 from jax_cluster._ops.quantize.array import Quantized
 from jax_cluster._pipeline.codes import Codes
-from jax_cluster._pipeline.formats import Panels, Slots, Tiled, TileFormat
-from jax_cluster._pipeline.registers import PANEL
+from jax_cluster._pipeline.formats import Panels, Slots, Stacked, Tiled, TileFormat
+from jax_cluster._pipeline.registers import PANEL, ROWS
 from jax_cluster._pipeline.streams import Corner, PairedStream, Stream
 from jax_cluster.primitives.scalar import Index
 from jax_cluster.primitives.smem import Ref
@@ -48,6 +49,8 @@ def terms(plan: Plan, operands: Operands, height: int | None = None) -> list[tup
 def corners(plan: Plan, work: Work, k: Index) -> list[Corner]:
     """Where each stream's tile begins."""
     of_b = (work.column, k) if plan.problem.transpose_b else (k, work.column)
+    if plan.problem.b_itemsize < 1:  # Counted in bytes.
+        of_b = of_b[0], of_b[1] >> 1
     of_a = (k, work.row) if plan.problem.transpose_a else (work.row, work.row_class, k)
     of_grids = (
         tile.corner(Place(work.row if name == "a" else work.column, k)) for name, tile in plan.grid_tiles
@@ -81,6 +84,12 @@ def start_product(
         plgpu.wgmma(accumulator if size == plan.tile_m else accumulator.at[:, rows], b, a)
 
 
+def start_upright_product(slots: Sequence[Slots], row: Index, slot: Index, accumulator: Ref) -> None:
+    """The same for 64 rows of `a`, with the columns of all branches side by side."""
+    a, b = (x.panel(slot, 0) for x in slots[:2])
+    plgpu.wgmma(accumulator, a.at[pl.ds(row, ROWS)], b.transpose((1, 0)))
+
+
 def _a_stream(plan: Plan, a: Ref, batch_shape: tuple[int, int], height: int | None) -> Stream:
     multicast = ALONG_N if plan.config.cluster_n > 1 else None
     stream = functools.partial(Stream, a, batch_shape=batch_shape, multicast=multicast)
@@ -95,9 +104,13 @@ def _a_stream(plan: Plan, a: Ref, batch_shape: tuple[int, int], height: int | No
 def _b_stream(plan: Plan, b: Ref, up: Ref | None, batch_shape: tuple[int, int]) -> Stream:
     problem = plan.problem
     shape = (plan.tile_n, plan.tile_k) if problem.transpose_b else (plan.tile_k, plan.tile_n)
-    tile: TileFormat = Panels(*shape, b.dtype, PANEL if problem.transpose_b else None, is_pair=up is not None)
+    tile: TileFormat
     if problem.codes is not None:
-        tile = Codes(*shape, b.dtype, tiles=problem.branches)
+        tile = Codes(*shape, problem.codes, tiles=problem.branches)
+    elif plan.is_upright:
+        tile = Stacked(plan.tile_n * problem.branches, plan.tile_k, b.dtype, box_rows=plan.tile_n)
+    else:
+        tile = Panels(*shape, b.dtype, PANEL if problem.transpose_b else None, is_pair=up is not None)
     kind = Stream if up is None else functools.partial(PairedStream, second=up)
     # It is loaded first, so its fence serves the grids too.
     return kind(

@@ -10,19 +10,20 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jax_cluster._ops.matmul.kernel import factors
+from jax_cluster._ops.matmul.kernel import factors, float8_loops
 from jax_cluster._ops.matmul.kernel.plan import Plan
-from jax_cluster._ops.matmul.kernel.quantized_loops import Part, Scales, sum_of_widened
 from jax_cluster._ops.matmul.kernel.scales import Place
+from jax_cluster._ops.matmul.kernel.step_scales import Scales
+from jax_cluster._ops.matmul.kernel.widening_loop import widened_sums
 from jax_cluster._pipeline.formats import Slots
 from jax_cluster._pipeline.pipeline import Pipeline
-from jax_cluster._pipeline.registers import PANEL, zeros
+from jax_cluster._pipeline.registers import PANEL
 from jax_cluster._pipeline.roles import WARPGROUP
 from jax_cluster.primitives.scalar import Index, opaque_zero
 from jax_cluster.primitives.smem import Ref
 
 Arrays = list[jax.Array]
-Sums = Sequence[Arrays]  # By panel, then by branch: float32 [64 columns, rows].
+Sums = Sequence[Arrays]  # By panel, then by branch: float32 [64 columns, rows], or its transpose if upright.
 Overlapped = Callable[[], Arrays | None]  # A part of the epilogue that overlaps the main loop.
 RowCount = Callable[[Arrays], jax.Array]  # A tile's rows, from what the overlapped functions have returned.
 Origin = Callable[[Arrays], Place]  # Likewise, where its first slot of `b` begins.
@@ -52,13 +53,13 @@ def multiply(
     if plan.problem.promotes or plan.problem.grids:
         # These run first, since steps that were unrolled around them would spill registers.
         returned = [x for function in overlapped for x in function() or ()]
-        scales = (
-            Scales(plan, pipeline, first_step, origin(returned)) if origin and plan.problem.grids else None
-        )
-        if scales and not plan.problem.promotes:
-            sums = sum_of_widened(plan, pipeline, first_step, scales)
+        scales = Scales(plan, pipeline, first_step, origin(returned) if origin else Place(0, 0))
+        if plan.is_upright:
+            sums = float8_loops.upright_sums(plan, pipeline, first_step, scales)
+        elif plan.problem.promotes:
+            sums = float8_loops.transposed_sums(plan, pipeline, first_step, products, scales)
         else:
-            sums = _sum_with_promotion(plan, pipeline, first_step, products, scales)
+            sums = widened_sums(plan, pipeline, first_step, scales)
     else:
         sums, returned = _sum_in_accumulators(plan, pipeline, first_step, products, overlapped, rows)
     return [sums[i : i + branches] for i in range(0, len(sums), branches)], returned
@@ -128,40 +129,3 @@ def _sum_in_accumulators(
         return sums, returned
 
     return pl.run_scoped(run, *[plgpu.ACC((PANEL, plan.tile_m), jnp.float32)] * len(products))
-
-
-def _sum_with_promotion(
-    plan: Plan,
-    pipeline: Pipeline,
-    first_step: jax.Array,
-    products: Sequence[Product],
-    scales: Scales | None,
-) -> Arrays:
-    """The float8 tensor cores keep about 14 bits of a sum, so each step's is added to one in float32.
-
-    As in DeepGEMM, the blocks' scales multiply it on the way.
-    """
-    accumulator_type = plgpu.ACC((PANEL, plan.tile_m), jnp.float32)
-
-    def take_step(index: jax.Array, sums: Arrays) -> Arrays:
-        step, sums = first_step + index, list(sums)
-
-        def sum_of_step(product: Product, accumulator: Ref) -> jax.Array:
-            product(pipeline.slot(step), accumulator)
-            return accumulator[...]
-
-        pipeline.wait(step)
-        for i, product in enumerate(products):
-            part = pl.run_scoped(functools.partial(sum_of_step, product), accumulator_type)
-            if scales:
-                sums[i] += part * scales.of_product(index, Part(*divmod(i, plan.problem.branches)))
-                continue
-            if product is products[-1]:
-                pipeline.release(step)
-            sums[i] += part
-        if scales:
-            sums = lax.optimization_barrier(sums)  # The scales are read before the slot is released.
-            pipeline.release(step)
-        return sums
-
-    return lax.fori_loop(0, plan.steps, take_step, [zeros(plan.tile_m)] * len(products))

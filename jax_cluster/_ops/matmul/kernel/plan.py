@@ -1,23 +1,27 @@
 """Everything static about one launch: tile counts, registers and shared memory."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.pallas import cdiv
 
+from jax_cluster._ops.matmul.blocks import WHOLE
 from jax_cluster._ops.matmul.config import MatmulConfig
 from jax_cluster._ops.matmul.kernel.problem import Problem
 from jax_cluster._ops.matmul.kernel.scales import GridTile
+from jax_cluster._ops.matmul.operands import FLOAT32
 from jax_cluster._pipeline.formats import VECTOR_BOX
-from jax_cluster._pipeline.registers import PANEL
+from jax_cluster._pipeline.registers import PANEL, ROWS
 from jax_cluster._pipeline.roles import Registers
-from jax_cluster._pipeline.staging import Piece, TransposedStaging
+from jax_cluster._pipeline.staging import Piece, PieceStaging
 from jax_cluster._runtime.hardware import DeviceInfo
 from jax_cluster.primitives.cluster import SMS_PER_GPC, resident_clusters
 from jax_cluster.primitives.smem import SWIZZLE_BYTES
 
+UPRIGHT_HEIGHTS = (2 * ROWS, 3 * ROWS)
 _ALIGNMENT = 1024  # Of every buffer in shared memory.
 _BARRIER_BYTES = 1024
 _BAND_COLUMNS = 2048  # A wave of tiles this wide is about square, so it reads the fewest bytes.
@@ -41,8 +45,17 @@ class Plan:
         self.config, self.device = config, device
         self.tile_m, self.tile_n = config.tile_m, config.tile_n
         self.tile_k = SWIZZLE_BYTES // problem.itemsize if problem.codes is None else self._widened_depth()
+        # The consumers divide the tile's rows, and not its columns.
+        self.is_upright = (
+            problem.gains_upright
+            and config.tile_m in UPRIGHT_HEIGHTS
+            and config.tile_n * problem.branches == 2 * PANEL
+            and config.cluster_k == 1
+        )
         self.consumers = 2 if config.tile_n == 256 else config.tile_n // PANEL
         self.panels = config.tile_n // PANEL // self.consumers  # Of each consumer.
+        if self.is_upright:
+            self.consumers, self.panels = config.tile_m // ROWS, config.tile_n // PANEL
         self.sharers = config.cluster_m * config.cluster_n  # Blocks that multicast to each other.
         self.cluster_size = self.sharers * config.cluster_k
         self.registers, self._data_registers = _REGISTERS[self.consumers]
@@ -64,7 +77,8 @@ class Plan:
         # The sums of `cluster_k` overwrite the ring, so there a block has one tile.
         self.workers = self.tiles if config.cluster_k > 1 else cdiv(self.tiles, self.waves)
         self.band = self._band()
-        self.stored_rows = 8 * cdiv(self.tile_m // 8, config.cluster_k)  # Of a tile, by each block.
+        # Of a tile, by each consumer.
+        self.stored_rows = 8 * cdiv(self.tile_m // 8, self.consumers if self.is_upright else config.cluster_k)
         # TMA is slow to fill in zeros, so a tile at an edge moves inwards, as far as a 16-byte boundary allows.
         self.last_row = max(0, 8 * cdiv(problem.m // self.row_classes, 8) - self.tile_m)
         self.last_column = max(0, 8 * cdiv(problem.n, 8) - self.tile_n)
@@ -107,6 +121,21 @@ class Plan:
             (name, GridTile(grid, self.tile_m if name == "a" else self.tile_n, self.tile_k))
             for name, grid in self.problem.grids
         ]
+
+    @property
+    def scaled_depth(self) -> int | None:
+        """If widened codes are multiplied as they are, over so much of K at a time. Their scale then takes the sums."""
+        grids = {grid.field: grid for _, grid in self.problem.grids}
+        if self.problem.codes is None or grids["scales"].block.depth % PANEL:
+            return None
+        if "zero_points" in grids and grids["zero_points"].dtype == FLOAT32:
+            return None
+        if grids["scales"].block.depth == WHOLE and self.problem.terms == 1:
+            return WHOLE
+        depth = math.gcd(grids["scales"].block.depth, self.tile_k)
+        return (
+            depth if 2 * self.tile_m <= depth else None
+        )  # There are then at most half as many sums as codes.
 
     def _band(self) -> int:
         """The width, in tiles, of the bands through which the tiles are taken."""
@@ -169,7 +198,10 @@ class Plan:
     @property
     def accumulator_registers(self) -> int:
         problem, products = self.problem, self.panels * self.problem.branches
-        sums = (products + problem.promotes) * self.tile_m // 2
+        if self.is_upright:
+            return 2 * ROWS
+        has_partial_sums = problem.promotes or self.scaled_depth not in (None, WHOLE)
+        sums = (products + has_partial_sums) * self.tile_m // 2
         if problem.codes is not None:
             return sums + _WIDENING_REGISTERS
         return sums + _SCALING_REGISTERS * (bool(problem.grids) and problem.branches > 1)
@@ -213,7 +245,7 @@ class Plan:
     def _stagings(self) -> list[tuple[int, int]]:
         """The choices of (rows stored together, buffers for them), from the best to the smallest."""
         rows = self.stored_rows
-        return [(min(64, rows), 4), (min(64, rows), 2), (min(32, rows), 2)]
+        return [(min(64, rows), 4), (min(64, rows), 2), (ROWS, 1) if self.is_upright else (min(32, rows), 2)]
 
     @functools.cached_property
     def _staging(self) -> tuple[int, int]:
@@ -231,10 +263,11 @@ class Plan:
         )
 
     @functools.cached_property
-    def staging(self) -> dict[np.dtype, TransposedStaging]:
+    def staging(self) -> dict[np.dtype, PieceStaging]:
         """A consumer's buffers for the pieces of each dtype."""
         rows, most = self._staging
-        return {dtype: TransposedStaging(n, rows, dtype) for dtype, n in self._buffers(rows, most).items()}
+        buffers = self._buffers(rows, most).items()
+        return {dtype: PieceStaging(n, rows, dtype, not self.is_upright) for dtype, n in buffers}
 
     @property
     def row_vector_length(self) -> int:

@@ -101,6 +101,16 @@ class Problem:
     def output_bytes(self) -> int:
         return self.batch * self.m * self.n * sum(dtype.itemsize for dtype in self.result_dtypes)
 
+    @property
+    def gains_upright(self) -> bool:
+        """Whether wgmma should take `a` on its left, in a float8 product whose steps are added up one by one.
+
+        Each thread then has two rows, and so two of `a`'s scales in place of dozens. And both branches are one wgmma.
+        """
+        of_b = [grid for name, grid in self.grids if name != "a"]
+        has_cause = len(of_b) < len(self.grids) or self.branches > 1
+        return self.promotes and has_cause and not self.gathers and all(x.block.outer > 1 for x in of_b)
+
     def alignment(self, length: int) -> int:
         """In bytes, up to a cache line, of every row of an operand whose rows have this length."""
         return math.gcd(padded_length(length, self.itemsize) * self.itemsize, LINE_BYTES)

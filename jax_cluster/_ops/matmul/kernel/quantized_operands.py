@@ -8,7 +8,14 @@ import jax.numpy as jnp
 from jax_cluster._ops.matmul.kernel.problem import Problem
 from jax_cluster._ops.matmul.operands import FLOAT8_DTYPES, FLOAT32, Operands
 from jax_cluster._ops.quantize.array import Quantized, full_block, spread
+from jax_cluster._pipeline.codes import as_bytes
 from jax_cluster._runtime.transforms.signature import per_example
+
+
+def has_whole_scales_in_two_terms(x: Operands) -> bool:
+    """If so, a launch for each term is quicker, since its scales can wait for its epilogue."""
+    is_whole = lambda y: isinstance(y, Quantized) and y.dtype in FLOAT8_DTYPES and y.scales.shape[3] == 1
+    return all(map(is_whole, x[:4])) and all(y is None for y in x[4:])
 
 
 def with_whole_scales_apart(x: Operands) -> Operands:
@@ -38,6 +45,8 @@ def for_streams(x: Operands, problem: Problem, prepared: Callable[[str, jax.Arra
             grid.field: grid.array(y, depth_is_last) for owner, grid in problem.grids if owner == name[0]
         }
         arrays = {field: prepared(field, array) for field, array in grids.items()}
-        return y.tree_unflatten(None, (prepared(name, y.values), arrays["scales"], arrays.get("zero_points")))
+        values = prepared(name, y.values)
+        values = values if problem.codes is None else as_bytes(values)
+        return y.tree_unflatten(None, (values, arrays["scales"], arrays.get("zero_points")))
 
     return Operands._make(map(operand, Operands._fields, x))  # type: ignore[arg-type]

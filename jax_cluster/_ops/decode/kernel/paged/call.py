@@ -10,19 +10,20 @@ from jax.experimental import pallas as pl
 from jax_cluster._cache.append import append_within_launch
 from jax_cluster._ops.attention.kernel.tiles import round_up
 from jax_cluster._ops.decode.kernel.paged import narrow, wide
+from jax_cluster._ops.decode.kernel.paged.blanks import Blanks
 from jax_cluster._ops.decode.kernel.paged.block import Block, Inputs
 from jax_cluster._ops.decode.kernel.paged.mask import Drafts, Mask
 from jax_cluster._ops.decode.kernel.paged.merge import merge
 from jax_cluster._ops.decode.kernel.paged.plan import Plan, plan_of, size_obstacle
+from jax_cluster._ops.decode.kernel.paged.planner import schedule
 from jax_cluster._ops.decode.kernel.paged.results import Output, Partials
 from jax_cluster._ops.decode.kernel.paged.rows import QueryStream
-from jax_cluster._ops.decode.kernel.paged.schedule import schedule
 from jax_cluster._ops.decode.kernel.paged.scores import Scoring
-from jax_cluster._ops.decode.kernel.paged.sequences import sequences_of
+from jax_cluster._ops.decode.kernel.paged.sequences import Sequences, sequences_of
 from jax_cluster._ops.decode.new_tokens import appended
 from jax_cluster._ops.decode.operands import Operands, Options, Results, operation_of, output_shape
 from jax_cluster._pipeline.formats import Panels
-from jax_cluster._pipeline.paged import PagedStream
+from jax_cluster._pipeline.paged import PagedStream, PageTable
 from jax_cluster._pipeline.pipeline import Pipeline, PipelineScratch
 from jax_cluster._pipeline.registers import PANEL, ROWS
 from jax_cluster._pipeline.roles import WARPGROUP, Tree, launch, run_roles
@@ -35,7 +36,8 @@ def decode(operands: Operands, options: Options) -> Results:
     plan = plan_of(operands, options)
     refuse_after_vmap(operation_of(operands), size_obstacle(operands, options, plan))
     x = appended(operands, options, append_within_launch)
-    inputs = _inputs(x, options, plan)
+    sequences, table = sequences_of(x, plan)
+    inputs = _inputs(x, options, plan, sequences, table)
     most_partials = inputs.schedule.most_partials
     (partials,) = launch(
         functools.partial(_kernel, plan),
@@ -46,21 +48,19 @@ def decode(operands: Operands, options: Options) -> Results:
         scratch=_scratch(plan, inputs, x.query.dtype),
         approximate_math=True,
     )(inputs)
-    if partials is not None:
-        merge(inputs.schedule, partials, inputs.output)
+    merge(inputs.schedule, partials, Blanks.of(x, sequences, inputs.scoring.softmax), inputs.output)
     output, residual = inputs.output.arrays()
     results = Results(output.reshape(output_shape(x, options)), residual.reshape(x.query.shape[:3]))
     return results if operands.key is None else results._replace(k=x.k, v=x.v)
 
 
-def _inputs(x: Operands, options: Options, plan: Plan) -> Inputs:
-    sequences, table = sequences_of(x, plan)
+def _inputs(x: Operands, options: Options, plan: Plan, sequences: Sequences, table: PageTable) -> Inputs:
     scoring = Scoring.of(x, options, len(sequences.tokens))
     drafts = None if x.draft_mask is None else Drafts.of(x, plan, sequences)
     return Inputs(
         QueryStream.of(x.query, plan.rows, plan.key_width),
         *_pool_streams(x, options, plan),
-        schedule(x, options, plan, sequences),
+        schedule(x, options, plan, sequences, table),
         Mask(plan, x.window is not None, table, drafts),
         scoring,
         Output.of(x, options, plan, len(sequences.tokens), scoring.softmax.form.unit),
@@ -89,8 +89,8 @@ def _scratch(plan: Plan, inputs: Inputs, dtype: jnp.dtype) -> list[Tree]:
     return [
         Pipeline.scratch([inputs.query], stages=plan.query_stages, consumers=scoring),
         [
-            Pipeline.scratch([stream], stages=plan.stages, consumers=count)
-            for stream, count in zip(inputs.pools, readers, strict=True)
+            Pipeline.scratch([stream], stages=stages, consumers=count)
+            for stream, stages, count in zip(inputs.pools, plan.stages, readers, strict=True)
         ],
         [Pipeline.scratch([stream], stages=plan.raw_stages, consumers=1) for stream in inputs.raw_pools],
         (wide if plan.is_wide else narrow).scratch(plan, dtype),

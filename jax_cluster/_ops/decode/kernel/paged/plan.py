@@ -34,7 +34,7 @@ class Plan:
     key_tile: int
     is_latent: bool
     is_wide: bool  # Two warpgroups share 64 rows, and divide the output's columns.
-    stages: int
+    stages: tuple[int, ...]  # Of each pool.
     query_stages: int
     raw_stages: int  # Of an 8-bit cache's tiles before they are widened, and otherwise 0.
 
@@ -54,14 +54,17 @@ class Plan:
     @property
     def shared_memory(self) -> int:
         widths = [self.key_width] if self.is_latent else [self.key_width, self.value_width]
-        per_key = sum(2 * self.stages * x + self.raw_stages * round_up(x, 2 * PANEL) for x in widths)
+        per_key = sum(
+            2 * stages * x + self.raw_stages * round_up(x, 2 * PANEL)
+            for stages, x in zip(self.stages, widths, strict=True)
+        )
         queries = 2 * self.query_stages * self.rows.count * self.key_width
         return queries + self.key_tile * per_key + self.is_wide * _HANDOVER_BYTES + _BARRIER_BYTES
 
     @property
     def name(self) -> str:
         kind = "latent" if self.is_latent else "paged"
-        return f"{kind}_{self.rows.count}x{self.key_tile}_stages{self.stages}"
+        return f"{kind}_{self.rows.count}x{self.key_tile}_stages{'x'.join(map(str, self.stages))}"
 
 
 def plan_of(x: Operands, options: Options) -> Plan:
@@ -80,7 +83,8 @@ def plan_of(x: Operands, options: Options) -> Plan:
     has_one_page = pools.capacity_of(x.k, options.layout, x.page_table) == page_size
     paging = Paging(x.k.shape[-4], page_size, key_tile if has_one_page else math.gcd(page_size, key_tile))
 
-    depths = (2, 1) if is_wide else (4, 3, 2)
+    # Values are held longer than keys, so they gain more from a third stage.
+    depths = ((2, 2), (1, 1)) if is_wide else ((4, 4), (3, 3), (2, 3), (2, 2))
     choices = itertools.product((2, 1) if x.k.dtype.itemsize == 1 else (0,), (2, 1), depths)
     plans = [
         Plan(
@@ -91,14 +95,14 @@ def plan_of(x: Operands, options: Options) -> Plan:
             key_tile=key_tile,
             is_latent=x.v is None,
             is_wide=is_wide,
-            stages=stages,
+            stages=stages[: 1 if x.v is None else 2],
             query_stages=query_stages,
             raw_stages=raw_stages,
         )
         for raw_stages, query_stages, stages in choices
     ]
     if is_wide:  # Its steps are long, and its work items few.
-        plans.sort(key=lambda plan: (-plan.raw_stages, -plan.stages))
+        plans.sort(key=lambda plan: (-plan.raw_stages, -plan.stages[0]))
     limit = target_device().shared_memory_per_block
     return next((plan for plan in plans if plan.shared_memory <= limit), plans[-1])
 
@@ -131,6 +135,8 @@ def size_obstacle(x: Operands, options: Options, plan: Plan) -> str | None:
     """Those that `vmap` can bring about."""
     if (rows := most_tiles(x, plan) * plan.rows.count * fixed_parts(x, options, plan)) > MOST_COUNT:
         return f"the tiles of queries, once for each of num_splits, have {rows} rows, more than {MOST_COUNT}"
+    if x.page_table is not None and (entries := len(x.query) * math.prod(x.page_table.shape[1:])) > MOST_COUNT:
+        return f"the page table has {entries} entries, more than {MOST_COUNT}"
     return count_obstacle(x.query, x.k, options.layout, appends=False)
 
 

@@ -39,6 +39,15 @@ class Partials(NamedTuple):
         return cls(jax.ShapeDtypeStruct((count, plan.value_width), jnp.float32), Statistics(per_row, per_row))
 
 
+class Tile(NamedTuple):
+    """Which rows of the output some rows in registers are: see `Item`."""
+
+    sequence: jax.Array
+    head: jax.Array
+    token: jax.Array
+    tokens: jax.Array
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Output:
@@ -55,7 +64,7 @@ class Output:
     def of(cls, x: Operands, options: Options, plan: Plan, sequences: int, unit: float) -> "Output":
         shape = output_shape(x, options)
         values, residual = lax.empty(shape, options.out_dtype), lax.empty(shape[:3], jnp.float32)
-        if x.query_lengths is not None or x.query_starts is not None:  # Some rows may be in no work item.
+        if x.query_lengths is not None:  # Some rows may be in no work item.
             values, residual = jnp.zeros_like(values), residual_without_keys(x)
         scale, factor, sinks = x.k_scale if plan.is_latent else x.v_scale, None, None
         if scale is not None or x.out_scale is not None:
@@ -70,7 +79,9 @@ class Output:
         """Outside the kernels, once they have run."""
         return unsliced((jax.freeze(self.values), jax.freeze(self.residual)))
 
-    def store(self, item: Item, block: Index, column: Index, sums: jax.Array, statistics: Statistics) -> None:
+    def store(
+        self, item: Item | Tile, block: Index, column: Index, sums: jax.Array, statistics: Statistics
+    ) -> None:
         """Of some columns of a block of rows, from `column` on. The first also stores the residual."""
         token, head = self.plan.rows.in_registers(block)
         rows = jnp.where(token < item.tokens, (item.token + token) * self.heads + (item.head + head), -1)

@@ -13,6 +13,9 @@ from jax_cluster._ops.decode.packed import Packing
 from jax_cluster._pipeline.paged import PageTable
 from jax_cluster._runtime.arguments import INT32_MAX
 from jax_cluster._runtime.transforms.signature import per_example
+from jax_cluster.primitives.ptx import WARPGROUP_THREADS
+from jax_cluster.primitives.scalar import Index
+from jax_cluster.primitives.smem import Ref
 
 
 class Sequences(NamedTuple):
@@ -26,7 +29,14 @@ class Sequences(NamedTuple):
     # No token sees a slot outside `[low, high)`.
     low: jax.Array
     high: jax.Array
-    has_holes: jax.Array  # Whether one of those slots is on a page outside the pool.
+
+    def stacked(self) -> jax.Array:
+        """`[field, sequence]`, for a kernel to read in whole vectors. The sequences that are added have no tokens."""
+        return jnp.pad(jnp.stack(self), ((0, 0), (0, -len(self.tokens) % WARPGROUP_THREADS)))
+
+    @classmethod
+    def read(cls, stacked: Ref, sequence: Index) -> "Sequences":
+        return cls._make(stacked[field, sequence] for field in range(len(cls._fields)))
 
     def window_start(self, position: jax.Array) -> jax.Array:
         return window_start(position, self.window)
@@ -53,15 +63,10 @@ def sequences_of(x: Operands, plan: Plan) -> tuple[Sequences, PageTable]:
     layer, window = each(x.layer, 0), each(x.window, INT32_MAX)
     sees_any = (layer >= 0) & (layer < len(x.k)) & (window >= 0)
     layer, window = layer.clip(0, len(x.k) - 1), jnp.maximum(window, 0)
-    pages, page_size, _ = plan.paging
-    high = jnp.where(sees_any, jnp.minimum(first + count, page_size * table.shape[1]), 0)
+    high = jnp.where(sees_any, jnp.minimum(first + count, plan.paging.page_size * table.shape[1]), 0)
     low = window_start(first, window)
     if x.draft_mask is not None:
         lowest_position = new.positions.min(axis=1, where=new.present, initial=INT32_MAX)
         low = jnp.minimum(window_start(lowest_position, window), jnp.maximum(first, 0))
     low = jnp.minimum(low, high)
-
-    page_start = page_size * jnp.arange(table.shape[1])
-    is_needed = (page_start < high[:, None]) & (page_start + page_size > low[:, None])
-    has_holes = (is_needed & ((table < 0) | (table >= pages))).any(axis=1)
-    return Sequences(start, count, first, layer, window, low, high, has_holes), PageTable(table, plan.paging)
+    return Sequences(start, count, first, layer, window, low, high), PageTable(table, plan.paging)
