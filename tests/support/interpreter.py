@@ -14,6 +14,7 @@ from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jax_cluster._ops.matmul.kernel.step_scales import StepPowers
 from jax_cluster._pipeline import codes
 from jax_cluster.primitives import ptx
 from tests.support import interpreter_patches
@@ -54,8 +55,14 @@ def _load_codes(load, panel, row, column):
     whole = (
         jax.lax.bitcast_convert_type(panel[...], load.dtype).reshape(panel.shape[0], -1).astype(jnp.float32)
     )
-    values = (jax.lax.dynamic_slice(whole, (row, column), (64, 64)) + load.excess) * load.unit
+    unit = load.unit * (2 if load.unit == 2.0**-126 else 1)  # See `_halved_powers`.
+    values = (jax.lax.dynamic_slice(whole, (row, column), (64, 64)) + load.excess) * unit
     return (values.T if load.transposes else values).astype(load.wide)
+
+
+def _halved_powers(*args, of_part=StepPowers.of_part):
+    """XLA's CPU flushes subnormal numbers, and a GPU's bfloat16 product does not. So those codes come doubled."""
+    return of_part(*args) * 0.5
 
 
 _INLINE_PTX = {
@@ -78,7 +85,8 @@ def interpreted(fn):
         cpu = jax.devices("cpu")[0]
         inline_ptx = mock.patch.multiple(ptx, **_INLINE_PTX)
         code_loads = mock.patch.object(codes, "load_codes", _load_codes)
-        with plgpu.force_gpu_interpret_mode(params), jax.default_device(cpu), inline_ptx, code_loads:
+        powers = mock.patch.object(StepPowers, "of_part", _halved_powers)
+        with plgpu.force_gpu_interpret_mode(params), jax.default_device(cpu), inline_ptx, code_loads, powers:
             result = jax.block_until_ready(jax.jit(lambda *args: fn(*args))(*jax.device_put(args, cpu)))
             jax.effects_barrier()
         assert interpreter_patches.kernel_races, "no kernel ran"

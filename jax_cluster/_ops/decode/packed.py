@@ -11,6 +11,7 @@ from jax_cluster._runtime.arguments import cdiv
 from jax_cluster._runtime.transforms.signature import per_example
 
 _PER_EXAMPLE = ("layer", "k_scale", "v_scale", "scale", "window", "sinks", "out_scale")
+_LONGEST_REDUCED = 1024
 
 
 class Packing:
@@ -19,9 +20,8 @@ class Packing:
     def __init__(self, x: Operands) -> None:
         assert x.query_starts is not None and x.page_table is not None
         examples, tokens = x.query.shape[:2]
-        bounds = lax.cummax(per_example(x.query_starts, examples).clip(0, tokens), axis=1)
-        # Or XLA would work out the running maximum again in each of its uses.
-        bounds = lax.optimization_barrier(bounds) + tokens * jnp.arange(examples, dtype=jnp.int32)[:, None]
+        bounds = _running_max(per_example(x.query_starts, examples).clip(0, tokens))
+        bounds += tokens * jnp.arange(examples, dtype=jnp.int32)[:, None]
         self.starts, self.counts = bounds[:, :-1].ravel(), jnp.diff(bounds).ravel()
         self.lengths = jnp.maximum(per_example(x.lengths, examples).ravel(), 0)
         self.page_table = lax.collapse(per_example(x.page_table, examples), 0, 2)
@@ -37,6 +37,13 @@ class Packing:
         """Negative for a token of no sequence."""
         owners, index = self.token_owners()
         return jnp.where(index >= 0, (self.lengths - self.counts)[owners] + index, -1)
+
+
+def _running_max(x: jax.Array) -> jax.Array:
+    """Along the rows. For short ones, a reduction takes a third of the time of XLA's own."""
+    if not isinstance(x.shape[1], int) or x.shape[1] > _LONGEST_REDUCED:
+        return lax.cummax(x, axis=1)
+    return x[:, None, :].max(axis=2, where=jnp.tri(x.shape[1], dtype=bool)[None], initial=0)
 
 
 def _run_of(indices: jax.Array, ends: jax.Array) -> jax.Array:

@@ -16,7 +16,7 @@ def paged_kernel(monkeypatch):
 
 @pytest.fixture
 def xqa_kernel(monkeypatch):
-    """Gives it any number of rows, as where the paged kernel refuses a page size."""
+    """Gives it any number of rows, as where the paged kernel refuses the cache's dtype."""
     monkeypatch.setattr(launch, "_PAGED_FROM_ROWS", math.inf)
 
 

@@ -162,9 +162,9 @@ def test_what_the_kernel_lacks_is_named(case, cause):
         (Case(dim=80, value_dim=64), launch._PAGED),
         (Case(tokens=15), launch._XQA),
         (Case(tokens=32), launch._PAGED),
-        (Case(tokens=32, page_size=4), launch._XQA),
+        (Case(tokens=32, cache_dtype=F16), launch._XQA),
     ],
-    ids=["another head size", "latent", "few rows", "many rows", "many rows in small pages"],
+    ids=["another head size", "latent", "few rows", "many rows", "many rows of another dtype"],
 )
 def test_which_kernel_takes_a_call_by_default(case, kernel, monkeypatch):
     class Chosen(Exception):
@@ -174,6 +174,7 @@ def test_which_kernel_takes_a_call_by_default(case, kernel, monkeypatch):
         raise Chosen(chosen)
 
     monkeypatch.setattr(dispatch, "_machine_obstacle", lambda: None)
+    monkeypatch.setattr(extension, "obstacle", lambda: None)
     monkeypatch.setattr(launch, "_run", run)
     with pytest.raises(Chosen) as raised:
         decode_attention(*inputs(case)[:4])
@@ -207,7 +208,7 @@ def trace_step(batch=1, heads=8, pool=(64, 1024, 1, 64), width=4, rope=None, exa
         ({"batch": 2048, "width": 2**18, "num_splits": 2**20}, "makes 2147483648 blocks"),
     ],
 )
-def test_the_handlers_limits_hold_at_trace_time(sizes, cause):
+def test_the_handlers_limits_hold_at_trace_time(sizes, cause, xqa_kernel):
     with pytest.raises(ValueError, match=f'implementation="kernel".*{cause}'):
         trace_step(**sizes, implementation="kernel")
     trace_step(**sizes, implementation="xla")
@@ -218,7 +219,7 @@ def test_the_limits_let_symbolic_sizes_reach_xla():
     trace_step(pool=pool, num_splits=2, implementation="xla")
 
 
-def test_the_kernel_takes_calls_at_its_limits_but_no_vmap_past_them(monkeypatch):
+def test_the_kernel_takes_calls_at_its_limits_but_no_vmap_past_them(monkeypatch, xqa_kernel):
     monkeypatch.setattr(extension, "obstacle", lambda: None)
     trace_step(batch=2048, width=2**18, num_splits=2**19, implementation="kernel")
     trace_step(batch=2**14, heads=2**16, implementation="kernel")

@@ -5,6 +5,8 @@ import pytest
 from tests.ops.matmul.cases import BF16, E4M3, F16, F32, config
 from tests.ops.quantize.cases import (
     COLUMNS,
+    E2M1,
+    E8M0,
     GPTQ,
     GROUPS,
     INT4,
@@ -38,6 +40,8 @@ SLOW_CASES = [
         Format(UINT4, 128, 1, F16, UINT4), k=640, transposed=True, operation="gated", config=config(16, 128)
     ),
     Case(GROUPS, k=1280, transposed=True, config=config(24, 64, split_k=2)),
+    Case(Format(UINT4, None, 1, E8M0, UINT4), n=72, k=130, transposed=True, gradients=True),
+    Case(Format(E2M1, 16, 1, E8M0), k=600, config=config(16, 256)),
     Case(COLUMNS, n=400, out=F32, gradients=True, config=config(24, 192)),
     Case(Format(INT8, 48, 5, BF16, F32), batch=(2,), config=config(16, 64, cluster_n=2)),
     Case(SQUARES, n=400, transposed=True, gradients=True, config=config(16, 192)),

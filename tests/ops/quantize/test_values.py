@@ -49,6 +49,9 @@ ON_A_GPU = [
         for x in (GPTQ, MXFP4, COLUMNS)
         for flag in (False, True)
     ),
+    Case(
+        Format(UINT4, None, 1, E8M0, UINT4), n=642, k=531, transposed=True, gradients=True
+    ),  # Padded scales.
     Case(GROUPS, **LARGE, config=config(256, 128, cluster_n=2)),
     Case(GROUPS, n=264, k=4160, transposed=True, config=config(24, 64, cluster_k=3)),
     Case(Format(INT4, 16, 1, BF16, INT4), **LARGE, rows=F16, config=config(64, 192)),
@@ -100,6 +103,21 @@ def test_every_code_is_exact(dtype, scale_dtype, rows, transposed, implementatio
     stored = jax.tree.map(np.transpose, w) if transposed else w
     product = jax.jit(lambda *x: matmul(*x, transpose_b=transposed, implementation=implementation))
     assert_same(product(np.eye(64, dtype=rows), stored), real_values(w).astype(rows))
+
+
+@pytest.mark.parametrize("rows", [16, 256])
+def test_powers_of_two_of_any_size_scale_float4_exactly(rows, implementation):
+    """A thin tile takes each step's largest scale out of the others."""
+    rng, k = np.random.default_rng(0), 512
+    exponents = np.arange(-110, 110)[:, None] + rng.integers(-12, 12, (220, k // 32))
+    codes = rng.integers(0, 16, (220, k), np.uint8).view(E2M1)
+    scales = (2.0**exponents).astype(E8M0)
+    scales[7, 3] = np.nan
+    w, picked = Quantized(codes, scales), rng.permutation(k)[:rows]
+    product = jax.jit(lambda *x: matmul(*x, transpose_b=True, implementation=implementation))
+    expected = real_values(w).T[picked]
+    expected[:, 7] = np.nan
+    np.testing.assert_array_equal(np.float64(product(np.eye(k, dtype=BF16)[picked], w)), expected)
 
 
 def _with_an_outlier_and_zeros():

@@ -81,8 +81,10 @@ class Rates:
 
 RATES = Rates()
 # From timing some 50 configs of quantised products on an H200.
-_WIDENED_WEIGHTS = {1: 15, 2: 20, 3: 20}  # That an SM widens in a cycle, by its number of consumers.
-_SAVED_BY_SCALING_SUMS = 0.3
+_WIDENED_WEIGHTS = {1: 15, 2: 20, 3: 21}  # That an SM widens in a cycle, by its number of consumers.
+_WIDENING = {"int4": 1, "uint4": 1, "float4_e2m1fn": 1.2}  # Its cost, by format. For 8 bits it is 1.25.
+_SAVED_BY_SCALING_SUMS, _SAVED_BY_POWERS = 0.25, 0.1
+_UPRIGHT_PAIRS = 0.035  # What upright tiles gain when two share the tile of `a`.
 _NOT_UPRIGHT = 1.25  # The slowdown where a problem `gains_upright`.
 
 
@@ -167,7 +169,8 @@ def _widened_step_cycles(plan: Plan, rates: Rates) -> float:
     problem = plan.problem
     multiplying = _multiply_cycles(plan, rates) * plan.tile_k / PANEL
     widening = plan.tile_n * problem.branches * plan.tile_k / _WIDENED_WEIGHTS[plan.consumers]
-    widening *= 1 - _SAVED_BY_SCALING_SUMS * bool(plan.scaled_depth)
+    saved = _SAVED_BY_POWERS if plan.has_step_powers else _SAVED_BY_SCALING_SUMS * bool(plan.scaled_depth)
+    widening *= _WIDENING.get(str(problem.codes), 1.25) - saved
     # Memory delivers a part of a line more slowly, byte for byte.
     row_bytes = (plan.tile_k if problem.transpose_b else plan.tile_n) * problem.b_itemsize
     loading = plan.stage_bytes / LINE_BYTES * rates.distinct_row * _busy(plan) / (1 + (plan.tile_m > PANEL))
@@ -192,6 +195,7 @@ def _multiply_cycles(plan: Plan, rates: Rates) -> float:
         + rates.column_energy * columns * spans
     )
     stalls = rates.multicast * (plan.sharers > 1) + rates.further_span * (spans > 1)
+    stalls -= _UPRIGHT_PAIRS * (plan.is_upright and plan.config.cluster_n == plan.cluster_size == 2)
     stalls += rates.short_ring * (not plan.lags)
     return max(rates.least_step, unthrottled, work * _busy(plan) * rates.power) * (1 + stalls)
 

@@ -31,6 +31,7 @@ _MOST_STEPS_FOR_ALIGNMENT = 1.03
 _STEPS_TO_HIDE_TWO_LOADS = 10
 _LARGEST_WIDENED_STAGE = 52 << 10  # Four fit.
 _SCALING_REGISTERS = 12
+_POWER_REGISTERS = 16
 _WIDENING_REGISTERS = 48  # For the weights that are being multiplied, and for the next.
 
 # By the number of consumer warpgroups: each role's registers, and how many of a consumer's may hold data.
@@ -126,8 +127,10 @@ class Plan:
     def scaled_depth(self) -> int | None:
         """If widened codes are multiplied as they are, over so much of K at a time. Their scale then takes the sums."""
         grids = {grid.field: grid for _, grid in self.problem.grids}
-        if self.problem.codes is None or grids["scales"].block.depth % PANEL:
+        if self.problem.codes is None:
             return None
+        if grids["scales"].block.depth % PANEL:
+            return self.tile_k if self.has_step_powers else None
         if "zero_points" in grids and grids["zero_points"].dtype == FLOAT32:
             return None
         if grids["scales"].block.depth == WHOLE and self.problem.terms == 1:
@@ -136,6 +139,10 @@ class Plan:
         return (
             depth if 2 * self.tile_m <= depth else None
         )  # There are then at most half as many sums as codes.
+
+    @property
+    def has_step_powers(self) -> bool:
+        return any(grid.joins_bias for _, grid in self.problem.grids) and 4 * self.tile_m <= self.tile_k
 
     def _band(self) -> int:
         """The width, in tiles, of the bands through which the tiles are taken."""
@@ -203,7 +210,7 @@ class Plan:
         has_partial_sums = problem.promotes or self.scaled_depth not in (None, WHOLE)
         sums = (products + has_partial_sums) * self.tile_m // 2
         if problem.codes is not None:
-            return sums + _WIDENING_REGISTERS
+            return sums + _WIDENING_REGISTERS + _POWER_REGISTERS * self.has_step_powers
         return sums + _SCALING_REGISTERS * (bool(problem.grids) and problem.branches > 1)
 
     @property

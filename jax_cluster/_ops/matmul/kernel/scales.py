@@ -43,6 +43,7 @@ class Grid:
     block: BlockSize
     dtype: np.dtype
     depth_is_last: bool
+    joins_bias: bool = False  # Whether `StepPowers` can stand for these scales.
 
     @classmethod
     def of_left(cls, a: Quantized, begins_at_any_row: bool) -> tuple["Grid", ...]:
@@ -61,8 +62,11 @@ class Grid:
             is_code = b.zero_points.dtype == b.dtype and jnp.issubdtype(b.dtype, jnp.integer)
             dtypes["zero_points"] = a_dtype if is_code else FLOAT32
         is_readable = lambda dtype: b.scales.shape[-1] * dtype.itemsize % _TMA_BYTES == 0
+        formats = a_dtype, b.dtype, *dtypes.values()
+        is_microscaled = formats == (jnp.bfloat16, jnp.float4_e2m1fn, _POWERS_OF_TWO)
+        joins_bias = is_microscaled and block.outer == 1 and block.depth < PANEL
         return tuple(
-            cls(field, block, dtype, block.depth == 1 or (depth_is_last and is_readable(dtype)))
+            cls(field, block, dtype, block.depth == 1 or (depth_is_last and is_readable(dtype)), joins_bias)
             for field, dtype in dtypes.items()
         )
 
@@ -149,10 +153,14 @@ class GridTile(TileFormat):
 
     def for_rows(self, ref: Ref, tile: Place, part: Place) -> jax.Array:
         """`[64]`, for so many entries of the outer axis and one of the depth."""
+        return _as_floats(self.stored_for_rows(ref, tile, part))
+
+    def stored_for_rows(self, ref: Ref, tile: Place, part: Place) -> jax.Array:
+        """Likewise, in the grid's dtype."""
         outer, depth = (axis.block_of(*at) for axis, *at in zip(self._axes, tile, part, strict=True))
         if self.grid.block.outer == 1:
-            return _as_floats(read(ref.at[self._stored(pl.ds(outer, ROWS), depth)], PER_ROW))
-        return _as_floats(plgpu.layout_cast(jnp.full(ROWS, ref[self._stored(outer, depth)]), PER_ROW))
+            return read(ref.at[self._stored(pl.ds(outer, ROWS), depth)], PER_ROW)
+        return plgpu.layout_cast(jnp.full(ROWS, ref[self._stored(outer, depth)]), PER_ROW)
 
     def for_columns(self, ref: Ref, tile: Place) -> jax.Array:
         """`[64, outer]`, for the whole tile, which lies in one block along the depth."""

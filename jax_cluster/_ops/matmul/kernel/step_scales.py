@@ -25,6 +25,33 @@ class Part(NamedTuple):
     chunk: int = 0
 
 
+class StepPowers(NamedTuple):
+    """The scales of 64 columns of float4 weights over a step, which are powers of two.
+
+    A code's bits make a bfloat16 that is 2**126 times too small. One product mends that and scales it, but only by up
+    to 2. So the step's largest scale, if that is above 1, is taken out of all, and multiplies the sums.
+    """
+
+    of_sums: jax.Array  # float32 [64]
+    of_blocks: list[jax.Array]  # bfloat16 [64] each
+
+    @classmethod
+    def of(cls, scales: list[jax.Array]) -> "StepPowers":
+        exponents = [lax.bitcast_convert_type(x, jnp.uint8).astype(jnp.int32) for x in scales]
+        top = jnp.maximum(functools.reduce(jnp.maximum, exponents), 127)
+        largest, shift = lax.bitcast_convert_type(top << 23, jnp.float32), (254 - top) * 128
+        of_blocks = [
+            lax.bitcast_convert_type((x * 128 + shift).astype(jnp.int16), jnp.bfloat16) for x in exponents
+        ]
+        return cls(largest * 0 + largest * 0.5, of_blocks)  # The exponent of NaN has become infinity.
+
+    def of_part(self, part: Part, tile_k: int) -> jax.Array:
+        """`[64, 64]`"""
+        depth = tile_k // len(self.of_blocks)
+        own = self.of_blocks[part.chunk * PANEL // depth :][: PANEL // depth]
+        return jnp.concatenate([across(x, depth) for x in own], axis=1)
+
+
 class Scales:
     """Those in the slots of one tile, whose first slot of `b` begins at `origin`."""
 
@@ -46,6 +73,13 @@ class Scales:
         return found and found[0].for_rows(found[1], self._tile(index), self.place_of(part)).astype(
             jnp.float32
         )
+
+    def powers(self, index: Index, part: Part) -> StepPowers:
+        found = self._find(factors.RIGHT_FACTORS[part.branch], "scales", index)
+        assert found
+        (tile, ref), column = found, self.place_of(part).outer
+        places = (Place(column, depth) for depth in range(0, self._plan.tile_k, tile.grid.block.depth))
+        return StepPowers.of([tile.stored_for_rows(ref, self._tile(index), x) for x in places])
 
     def of_rows(self, index: Index, row: Index) -> jax.Array | None:
         """float32 `[64]`: those of `a`, from this row of the tile."""

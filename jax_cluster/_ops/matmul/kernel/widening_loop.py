@@ -6,6 +6,7 @@ Widening them bounds a thin tile. So where it has fewer sums than a block has co
 import functools
 import itertools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_cluster._ops.matmul.blocks import WHOLE
 from jax_cluster._ops.matmul.kernel.plan import Plan
-from jax_cluster._ops.matmul.kernel.step_scales import Part, Scales
+from jax_cluster._ops.matmul.kernel.step_scales import Part, Scales, StepPowers
 from jax_cluster._pipeline.code_loads import CodeLoad
 from jax_cluster._pipeline.codes import Codes
 from jax_cluster._pipeline.pipeline import Pipeline
@@ -25,7 +26,17 @@ from jax_cluster.primitives.scalar import Index
 from jax_cluster.primitives.smem import Ref
 
 Arrays = list[jax.Array]
-_Carry = tuple[jax.Array, Arrays]  # The next part's weights, and the scaled sums so far.
+_LEAST_UNIT = 2.0**-16  # By which the sums may be too small until the end.
+
+
+class _Widened(NamedTuple):
+    """A part that is ready to be multiplied."""
+
+    weights: jax.Array
+    powers: StepPowers | None  # Of its run.
+
+
+_Carry = tuple[_Widened, Arrays]  # The next part, and the scaled sums so far.
 
 
 def widened_sums(plan: Plan, pipeline: Pipeline, first_step: jax.Array, scales: Scales) -> Arrays:
@@ -43,7 +54,8 @@ class _Loop:
         a, b, *_ = pipeline.streams
         assert isinstance(b.format, Codes)
         self._codes, self._dtype = b.format, a.array.dtype
-        self._load = b.format.load_to(self._dtype, not plan.problem.transpose_b, bool(plan.scaled_depth))
+        least_unit = 0 if plan.has_step_powers else _LEAST_UNIT if plan.scaled_depth else 1
+        self._load = b.format.load_to(self._dtype, not plan.problem.transpose_b, least_unit)
         self.products = list(itertools.product(range(plan.panels), range(plan.problem.branches)))
         chunks = 1 if plan.scaled_depth in (None, WHOLE) else (plan.scaled_depth or 0) // PANEL
         # Of a step. The parts of a run go into one accumulator.
@@ -56,29 +68,27 @@ class _Loop:
 
     def in_accumulators(self, *accumulators: Ref) -> Arrays:
         def take_step(index: Index, carry: _Carry, is_last: bool) -> _Carry:
-            weights, _ = carry
+            ready, _ = carry
             for run, accumulator in zip(self._runs, itertools.cycle(accumulators)):
-                weights = self._multiply(index, run, weights, is_last, accumulator)
+                ready = self._multiply(index, run, ready, is_last, accumulator)
             sums = [accumulator[...] for accumulator in accumulators] if is_last else []
             if self._plan.scaled_depth:
                 sums = [x * self._scale_of_sums(index, run) for x, run in zip(sums, self._runs, strict=False)]
-            return weights, sums
+            return ready, sums
 
         return self._over_steps(take_step, [])
 
     def block_by_block(self) -> Arrays:
         def take_step(index: Index, carry: _Carry, is_last: bool) -> _Carry:
-            def sum_of(
-                run: Sequence[Part], weights: jax.Array, accumulator: Ref
-            ) -> tuple[jax.Array, jax.Array]:
-                return self._multiply(index, run, weights, is_last, accumulator), accumulator[...]
+            def sum_of(run: Sequence[Part], ready: _Widened, accumulator: Ref) -> tuple[_Widened, jax.Array]:
+                return self._multiply(index, run, ready, is_last, accumulator), accumulator[...]
 
-            weights, sums = carry
+            ready, sums = carry
             for run, i in zip(self._runs, itertools.cycle(range(len(sums)))):
-                scale = self._scale_of_sums(index, run)
-                weights, own = with_accumulators(functools.partial(sum_of, run, weights), self._plan.tile_m)
+                scale = self._scale_of_sums(index, run, ready.powers)
+                ready, own = with_accumulators(functools.partial(sum_of, run, ready), self._plan.tile_m)
                 sums[i] += own * scale
-            return weights, sums
+            return ready, sums
 
         return self._over_steps(take_step, [zeros(self._plan.tile_m)] * len(self.products))
 
@@ -98,29 +108,35 @@ class _Loop:
                 carry = step_and_release(turn * together + i, carry)
             return carry
 
-        carry = lax.fori_loop(0, turns, take_steps, (self._widened(0, self._parts[0]), sums))
+        carry = lax.fori_loop(0, turns, take_steps, (self._widened(0, self._parts[0], None), sums))
         _, sums = step_and_release(self._plan.steps - 1, take_steps(turns, carry, rest), is_last=True)
-        return sums if self._load.unit == 1 else [x * (1 / self._load.unit) for x in sums]
+        return (
+            sums
+            if self._load.unit == 1 or self._plan.has_step_powers
+            else [x * (1 / self._load.unit) for x in sums]
+        )
 
     def _multiply(
-        self, index: Index, run: Sequence[Part], weights: jax.Array, is_last_step: bool, accumulator: Ref
-    ) -> jax.Array:
-        """Takes the `weights` of the run's first part, and returns those of the part that follows it."""
+        self, index: Index, run: Sequence[Part], ready: _Widened, is_last_step: bool, accumulator: Ref
+    ) -> _Widened:
+        """The run's first part is `ready`. Returns the part that follows the run."""
         for part in run:
             rows = self._pipeline.tiles.panel(self._pipeline.slot(self._first_step + index), part.chunk)
-            plgpu.wgmma(accumulator, weights, rows.transpose((1, 0)))
+            plgpu.wgmma(accumulator, ready.weights, rows.transpose((1, 0)))
             steps, following = divmod(self._parts.index(part) + 1, len(self._parts))
             if not (steps and is_last_step):
-                weights = self._widened(index + steps, self._parts[following])
+                ready = self._widened(index + steps, self._parts[following], ready.powers)
             plgpu.wgmma_wait(0)
-        return weights
+        return ready
 
-    def _scale_of_sums(self, index: Index, run: Sequence[Part]) -> jax.Array:
-        scales = self._scales.of_columns(index, run[0])
+    def _scale_of_sums(
+        self, index: Index, run: Sequence[Part], powers: StepPowers | None = None
+    ) -> jax.Array:
+        scales = powers.of_sums if powers else self._scales.of_columns(index, run[0])
         assert scales is not None
         return across(scales, self._plan.tile_m)
 
-    def _widened(self, index: Index, part: Part) -> jax.Array:
+    def _widened(self, index: Index, part: Part, powers: StepPowers | None) -> _Widened:
         step, place = self._first_step + index, self._scales.place_of(part)
         if part == self._parts[0]:
             self._pipeline.wait(step)
@@ -129,9 +145,13 @@ class _Loop:
             self._load, self._pipeline.slots[1], self._pipeline.slot(step), part.branch, corner
         )
         scales = None if self._plan.scaled_depth else self._scales.of_weights("scales", index, part)
+        if self._plan.has_step_powers:
+            powers = powers if powers and part.chunk else self._scales.powers(index, part)
+            scales = powers.of_part(part, self._plan.tile_k)
         zero_points = self._scales.of_weights("zero_points", index, part)
         # Without the barrier the work would sink to its use, past the wait for the wgmmas.
-        return lax.optimization_barrier(_weights(codes, self._load, scales, zero_points, self._dtype))
+        weights = _weights(codes, self._load, scales, zero_points, self._dtype)
+        return _Widened(lax.optimization_barrier(weights), powers)
 
 
 def _weights(

@@ -135,7 +135,10 @@ def size_obstacle(x: Operands, options: Options, plan: Plan) -> str | None:
     """Those that `vmap` can bring about."""
     if (rows := most_tiles(x, plan) * plan.rows.count * fixed_parts(x, options, plan)) > MOST_COUNT:
         return f"the tiles of queries, once for each of num_splits, have {rows} rows, more than {MOST_COUNT}"
-    if x.page_table is not None and (entries := len(x.query) * math.prod(x.page_table.shape[1:])) > MOST_COUNT:
+    if (
+        x.page_table is not None
+        and (entries := len(x.query) * math.prod(x.page_table.shape[1:])) > MOST_COUNT
+    ):
         return f"the page table has {entries} entries, more than {MOST_COUNT}"
     return count_obstacle(x.query, x.k, options.layout, appends=False)
 

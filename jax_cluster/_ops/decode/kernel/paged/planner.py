@@ -43,7 +43,15 @@ def schedule(x: Operands, options: Options, plan: Plan, sequences: Sequences, ta
     head_tiles = x.query.shape[2] // plan.rows.heads
     most_of_one = pl.cdiv(x.query.shape[1], plan.rows.tokens) * head_tiles * (parts or 1)
     writers = min(pl.cdiv(most_of_one, LANES), pl.cdiv(_BLOCKS_PER_SM * sm_count, count))
-    planner = _Planner(plan, head_tiles, parts, table.entries.shape[1], sm_count, writers, has_drafts=x.draft_mask is not None)
+    planner = _Planner(
+        plan,
+        head_tiles,
+        parts,
+        table.entries.shape[1],
+        sm_count,
+        writers,
+        has_drafts=x.draft_mask is not None,
+    )
     entries = jnp.pad(table.entries.ravel(), (0, max(0, LANES - table.entries.size)))
     fields, total = launch(
         planner.kernel,

@@ -17,7 +17,6 @@ from jax_cluster._pipeline.roles import BLOCK
 from jax_cluster.primitives.scalar import Index, unsigned_divmod
 from jax_cluster.primitives.smem import Ref
 
-
 _PHASES = 8  # Heads come in such numbers, so blocks that read the same keys stay in step.
 
 
