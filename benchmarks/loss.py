@@ -49,10 +49,10 @@ TABLES = {
             Row(50257, 768, "mean"),
             Row(50257, 768, "mean", is_embedding=True),
             # A process of a large row keeps up to 20 GB, so no wave of four has more than two.
-            Row(151936, 1024, "none"),
             Row(151936, 1024, "mean", dtype="float16"),
         ],
     ),
+    "tokens": ("Each token's loss, with both gradients", [Row(151936, 1024, "none")]),
     "alone": ("The loss alone", [Row(128256, 4096, "alone"), Row(151936, 1024, "alone")]),
 }
 

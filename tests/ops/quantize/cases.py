@@ -57,6 +57,13 @@ def _named(case):
     return ",".join(f"{name}={getattr(x, '__name__', tiles(x))}" for name, x in changed.items())
 
 
+def _factor(name, ours):
+    """See "The accuracy rule" in docs/contributing.md."""
+    if name == "out" and ours.dtype == F32:
+        return 4
+    return 3 if name == "shares" and ours.size == 2 else 2
+
+
 def _assert_right(run, arguments, results, dtype):
     """`run(rounded)` is the float64 function of the arguments."""
     bits = {"exponent_bits": 11, "mantissa_bits": jnp.finfo(dtype).nmant}
@@ -71,7 +78,9 @@ def _assert_right(run, arguments, results, dtype):
         )
     assert results.keys() == exact.keys()
     for name, ours in jax.device_get(results).items():
-        assert_accurate(ours, exact[name], plain[name].astype(ours.dtype), what=name)
+        assert_accurate(
+            ours, exact[name], plain[name].astype(ours.dtype), factor=_factor(name, ours), what=name
+        )
 
 
 def _with_gradients(function):

@@ -7,6 +7,7 @@ import pytest
 
 from jax_cluster import Quantized, dot_general, matmul, quantize
 from tests.ops.matmul.cases import BF16, E4M3, F16, F32, assert_same, config
+from tests.ops.quantize import cases
 from tests.ops.quantize.cases import (
     COLUMNS,
     E2M1,
@@ -81,6 +82,16 @@ ON_A_GPU = [
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_accurate(case, implementation):
     case.check(implementation=implementation)
+
+
+@pytest.mark.slow
+def test_plain_code_needs_the_larger_factor_for_one_tokens_router_weights(monkeypatch):
+    case = Case(Format(INT8, 128, 1, E8M0, F32), 1, 498, 224, "moe", bias=True, gradients=True)
+    with jax.default_device(jax.devices("cpu")[0]):
+        case.check(implementation="xla")
+        monkeypatch.setattr(cases, "_factor", lambda *_: 2)
+        with pytest.raises(AssertionError, match="^shares"):
+            case.check(implementation="xla")
 
 
 @pytest.mark.gpu
