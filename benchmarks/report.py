@@ -49,6 +49,7 @@ HEADLINES = {  # Table: its name in the README, and the peers.
         "CUTLASS, tokamax, `lax.ragged_dot`",
     ),
     "The loss, with both gradients": ("The loss, with both gradients", "XLA with cuBLAS, Liger, tokamax"),
+    "Each token's loss, with both gradients": ("Each token's loss, with both gradients", "XLA with cuBLAS"),
     MODEL: ("A model with Llama-3-8B's layers", "XLA with cuBLAS and cuDNN"),
 }
 

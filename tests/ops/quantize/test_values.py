@@ -90,7 +90,7 @@ def test_plain_code_needs_the_larger_factor_for_one_tokens_router_weights(monkey
     with jax.default_device(jax.devices("cpu")[0]):
         case.check(implementation="xla")
         monkeypatch.setattr(cases, "_factor", lambda *_: 2)
-        with pytest.raises(AssertionError, match="^shares"):
+        with pytest.raises(AssertionError, match=r"^shares"):
             case.check(implementation="xla")
 
 
