@@ -192,7 +192,7 @@ def _call(launch: Launch, operands: PyTree, options: Hashable, results: PyTree) 
 
 def _named(arrays: PyTree, table: AxesTable) -> tuple[Array, ...]:
     named = [
-        Array(*entry_at(table, (key.name for key in path)), x.shape, x.dtype)
+        Array(*entry_at(table, (key.name for key in path if hasattr(key, "name"))), x.shape, x.dtype)
         for path, x in jax.tree.leaves_with_path(arrays)
     ]
     assert all(len(array.axes) == len(array.shape) for array in named), named

@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_cluster._ops.attention import arguments, vjp
+from jax_cluster._ops.attention import arguments, per_logit, vjp
 from jax_cluster._ops.attention.config import AttentionConfig
 from jax_cluster._ops.attention.cudnn import limits as cudnn_limits
 from jax_cluster._ops.attention.cudnn import vjp as cudnn_vjp
 from jax_cluster._ops.attention.operands import Operands, Options
-from jax_cluster._runtime.dispatch import CUDNN, PALLAS, XLA, AttentionImplementation, choose
+from jax_cluster._runtime import hardware
+from jax_cluster._runtime.dispatch import CUDNN, PALLAS, XLA, AttentionImplementation, choose, warn_once
 from jax_cluster._runtime.guard import guarded
 
 
@@ -33,6 +34,12 @@ def dot_product_attention(
     kv_segment_ids: ArrayLike | None = None,
     logits_soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
+    score_mod: per_logit.Function | None = None,
+    mask_mod: per_logit.Function | None = None,
+    block_mask: ArrayLike | None = None,
+    block_size: int | tuple[int, int] = 128,
+    dropout_rate: float = 0.0,
+    dropout_key: jax.Array | None = None,
     deterministic_gradients: bool = False,
     config: AttentionConfig | None = None,
     implementation: AttentionImplementation = None,
@@ -59,6 +66,12 @@ def dot_product_attention(
       kv_segment_ids: `[B, S]`; by default `segment_ids`.
       logits_soft_cap: c in `c * tanh(x / c)`, applied to the scaled logits before bias and masks.
       sinks: `[N]`, one more logit per head in the softmax's denominator.
+      score_mod: `score_mod(score, b, n, q, k)` is the new logit, after the scale and the cap and before `bias`.
+      mask_mod: `mask_mod(b, n, q, k)` is true where a query sees a key. In both, `q` includes `query_offset`.
+      block_mask: Boolean, true where a block of queries sees a block of keys. May be traced.
+      block_size: Those blocks' numbers of queries and of keys, or one number for both.
+      dropout_rate: The share of the weights that become 0. The others grow to make up for them.
+      dropout_key: Decides, with `(b, n, q, k)` and nothing else, which those are.
       deterministic_gradients: Gradients repeat bit for bit, at some cost in speed.
       config: Overrides the kernels' tiles and stages.
       implementation: "kernel", "cudnn", "xla", or None for the first of them that can run the call.
@@ -85,7 +98,26 @@ def dot_product_attention(
         deterministic_gradients=deterministic_gradients,
         config=config,
     )
-    return arguments.as_returned(*_attend(operands, options, implementation), query, return_residual)
+    call = per_logit.Call(operands, options, query_offset)
+    call.add_score_mod(score_mod)
+    call.add_mask_mod(mask_mod)
+    call.add_block_mask(block_mask, block_size)
+    call.add_dropout(dropout_rate, dropout_key)
+    _report_whole_arrays(call.causes, implementation)
+    return arguments.as_returned(
+        *_attend(call.operands, call.options, implementation), query, return_residual
+    )
+
+
+def _report_whole_arrays(causes: list[str], implementation: AttentionImplementation) -> None:
+    for cause in causes:
+        if implementation == "kernel":
+            raise ValueError(
+                f'dot_product_attention cannot run with implementation="kernel": {cause}. '
+                "With implementation=None it is evaluated into an array of T x S."
+            )
+        if implementation is None and hardware.device_info().compute_capability:
+            warn_once(f"jax_cluster.dot_product_attention makes an array of T x S: {cause}.")
 
 
 def _attend(

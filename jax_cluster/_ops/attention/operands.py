@@ -6,7 +6,12 @@ from typing import NamedTuple
 import jax
 
 from jax_cluster._ops.attention.config import AttentionConfig
+from jax_cluster._ops.attention.dropout import Dropout
+from jax_cluster._ops.attention.mods import Mod
 from jax_cluster._runtime.tuning.tunable import KeyParts
+from jax_cluster._runtime.types import PyTree
+
+MASK_BLOCK = 64
 
 
 class Operands(NamedTuple):
@@ -24,6 +29,10 @@ class Operands(NamedTuple):
     query_segments: jax.Array | None = None  # int32 [b, T]
     key_segments: jax.Array | None = None  # int32 [b, S]
     sinks: jax.Array | None = None  # float32 [b, N]
+    score_operands: PyTree = ()  # Tuples of [b, n, t, s]. See `mods.py`.
+    mask_operands: PyTree = ()
+    blocks: jax.Array | None = None  # bool [b, n, T / MASK_BLOCK, S / MASK_BLOCK]
+    dropout_words: PyTree = ()  # int32 [b, n, T, 1] and [b, n, 1, S]
 
     def band_ends(self, options: "Options") -> tuple[int, int] | jax.Array:
         """`low` and `high`: numbers, or if the band is traced `[b]` each."""
@@ -45,6 +54,15 @@ class Options:
     soft_cap: float | None = None
     deterministic: bool = False
     config: AttentionConfig | None = None
+    score_mod: Mod | None = None
+    mask_mod: Mod | None = None
+    dropout: Dropout | None = None
+
+
+def per_logit_options(operands: Operands, options: Options) -> list[str]:
+    """The names of those that the call has."""
+    given = {"score_mod": options.score_mod, "mask_mod": options.mask_mod, "block_mask": operands.blocks}
+    return [name for name, x in (given | {"dropout": options.dropout}).items() if x is not None]
 
 
 def tuning_keys(operands: Operands, options: Options) -> list[KeyParts]:
@@ -63,5 +81,9 @@ def tuning_keys(operands: Operands, options: Options) -> list[KeyParts]:
         "sinks": operands.sinks,
         "soft_cap": options.soft_cap,
         "deterministic": options.deterministic,
+        "score_mod": options.score_mod.digest if options.score_mod else None,
+        "mask_mod": options.mask_mod.digest if options.mask_mod else None,
+        "blocks": operands.blocks,
+        "dropout": options.dropout is not None,
     }
     return [key]

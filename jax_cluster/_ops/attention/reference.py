@@ -1,13 +1,15 @@
 """The definition of attention, which is also the XLA path."""
 
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_cluster._ops.attention.operands import Operands, Options
-from jax_cluster._ops.attention.score_steps import Scores, score_form, score_steps
+from jax_cluster._ops.attention.mods import Mod
+from jax_cluster._ops.attention.operands import MASK_BLOCK, Operands, Options
+from jax_cluster._ops.attention.score_steps import Modify, Scores, score_form, score_steps
 from jax_cluster._ops.attention.statistics import Statistics, lowest_max
 from jax_cluster._runtime.promotion import standard_promotion
 from jax_cluster._runtime.transforms.signature import per_example
@@ -21,7 +23,10 @@ def attention(operands: Operands, options: Options) -> tuple[jax.Array, jax.Arra
 def over_keys(operands: Operands, options: Options) -> tuple[jax.Array, Statistics]:
     """Attention without the sinks. The output is not yet rounded."""
     x = for_each_example(operands)
-    output, statistics = _softmax_average(scores(x, options), values(x), score_form(x, options).unit)
+    output, statistics = _softmax_average(
+        scores(x, options), values(x), kept(x, options), score_form(x, options).unit
+    )
+    output = output if options.dropout is None else output * options.dropout.factor
     # Such rows are 0 already. This keeps a NaN in their cotangents from the gradients.
     has_keys = statistics.has_keys
     statistics = statistics._replace(row_sum=jnp.where(has_keys, statistics.row_sum, 0))
@@ -63,8 +68,35 @@ def scores(x: Operands, options: Options) -> jax.Array:
     query = zero_past(x.query, x.query_lengths).reshape(B, T, K, N // K, H)
     key = jnp.broadcast_to(zero_past(x.key, x.key_lengths), (B, S, K, H))
     products = jnp.einsum("btkgh,bskh->bkgts", query, key, preferred_element_type=wide).reshape(B, N, T, S)
-    steps = score_steps(options, None if x.scale is None else x.scale[:, None, None, None], x.bias)
-    return jnp.where(visibility(x, options), Scores(steps, products).array, -jnp.inf)
+    visible = visibility(x, options)
+    modified = (
+        functools.partial(_modified, options.score_mod, x.score_operands, visible)
+        if options.score_mod
+        else None
+    )
+    mod = None if modified is None else Modify(modified)
+    steps = score_steps(options, None if x.scale is None else x.scale[:, None, None, None], x.bias, mod)
+    return jnp.where(visible, Scores(steps, products).array, -jnp.inf)
+
+
+def _modified(mod: Mod, operands: Sequence[jax.Array], visible: jax.Array, logits: jax.Array) -> jax.Array:
+    """Where a key is hidden, the function may be NaN or have no derivative. Nothing flows through there."""
+    arguments = logits.astype(jnp.float32), *operands
+    counts = visible & (mod(*lax.stop_gradient(arguments)) != -jnp.inf)
+    guarded = (
+        jnp.where(counts, y, lax.stop_gradient(y)) if jnp.issubdtype(y.dtype, jnp.floating) else y
+        for y in arguments
+    )
+    return jnp.where(counts, mod(*guarded), -jnp.inf).astype(logits.dtype)
+
+
+def kept(x: Operands, options: Options) -> jax.Array | None:
+    """Which weights dropout keeps, if there is any."""
+    return None if options.dropout is None else options.dropout.keeps(*x.dropout_words)
+
+
+def dropped(weights: jax.Array, kept: jax.Array | None) -> jax.Array:
+    return weights if kept is None else jnp.where(kept, weights, 0)
 
 
 def values(x: Operands) -> jax.Array:
@@ -90,27 +122,30 @@ def weighted_sum(weights: jax.Array, value: jax.Array) -> jax.Array:
     return output.reshape(B, T, N, value_dim)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _softmax_average(scores: jax.Array, value: jax.Array, unit: float) -> tuple[jax.Array, Statistics]:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
+def _softmax_average(
+    scores: jax.Array, value: jax.Array, kept: jax.Array | None, unit: float
+) -> tuple[jax.Array, Statistics]:
     row_max = scores.max(axis=-1, initial=lowest_max(scores.dtype))
     weights = exponentials(scores, row_max, unit)
     statistics = Statistics(row_max, weights.sum(axis=-1))
     divisor = jnp.where(statistics.has_keys, statistics.row_sum, 1)
-    return weighted_sum(weights.astype(value.dtype), value) / per_token(divisor), statistics
+    return weighted_sum(dropped(weights, kept).astype(value.dtype), value) / per_token(divisor), statistics
 
 
 @_softmax_average.defjvp
 @standard_promotion()
 def _softmax_average_jvp(
-    unit: float, primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
+    unit: float, primals: tuple[jax.Array, jax.Array, jax.Array | None], tangents: tuple[jax.Array, ...]
 ) -> tuple[tuple[jax.Array, Statistics], tuple[jax.Array, Statistics]]:
     """JAX's own rule would round the weights' cotangent and not the sum's, and the two would no longer cancel."""
-    (scores, value), (d_scores, d_value) = primals, tangents
-    output, statistics = _softmax_average(scores, value, unit)
+    (scores, value, kept), (d_scores, d_value, _) = primals, tangents
+    output, statistics = _softmax_average(scores, value, kept, unit)
     divisor = jnp.where(statistics.has_keys, statistics.row_sum, 1)
     probabilities = exponentials(scores, statistics.row_max, unit) / divisor[..., None]
     d_logits = d_scores * unit
     d_log_sum = (probabilities * d_logits).sum(axis=-1)
+    probabilities = dropped(probabilities, kept)
     d_output = weighted_sum(probabilities * (d_logits - d_log_sum[..., None]), value)
     d_output += weighted_sum(probabilities.astype(value.dtype), d_value)
     d_statistics = Statistics(jnp.zeros_like(statistics.row_max), statistics.row_sum * d_log_sum)
@@ -137,4 +172,8 @@ def visibility(x: Operands, options: Options) -> jax.Array:
         visible = visible & (x.query_segments[:, None, :, None] == x.key_segments[:, None, None, :])
     if x.mask is not None:
         visible = visible & (x.mask)
+    if options.mask_mod is not None:
+        visible = visible & options.mask_mod(*x.mask_operands)
+    if x.blocks is not None:
+        visible = visible & x.blocks[:, :, query // MASK_BLOCK, key // MASK_BLOCK]
     return visible

@@ -7,7 +7,7 @@ import abc
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -61,6 +61,21 @@ class SoftCap(ScoreStep):
 
 
 @dataclasses.dataclass(frozen=True)
+class Modify(ScoreStep):
+    """A `score_mod`. Where a key is hidden, it and its slopes may be anything."""
+
+    function: Callable[[jax.Array], jax.Array]
+    # Its derivative by the logit, or with a number by that operand. None stands for 1.
+    slope: Callable[[jax.Array, int | None], jax.Array | None] = lambda logits, operand: None
+
+    def forward(self, logits: Logits) -> Logits:
+        return Logits(self.function(logits.value()) + 0.0)  # See `Scores` for the sum.
+
+    def derivative(self, before: Logits, after: Logits) -> jax.Array | None:
+        return self.slope(before.value(), None)
+
+
+@dataclasses.dataclass(frozen=True)
 class Bias(ScoreStep):
     bias: jax.Array
 
@@ -79,11 +94,15 @@ def optional_steps(options: Options) -> dict[str, ScoreStep]:
     return steps
 
 
-def score_steps(options: Options, traced_scale: jax.Array | None, bias: jax.Array | None) -> list[ScoreStep]:
+def score_steps(
+    options: Options, traced_scale: jax.Array | None, bias: jax.Array | None, mod: Modify | None = None
+) -> list[ScoreStep]:
     """A call's steps, in order. The arrays broadcast against the products."""
     scale = options.scale if traced_scale is None else traced_scale
     assert scale is not None
     steps: list[ScoreStep] = [Scale(scale), *optional_steps(options).values()]
+    if mod is not None:
+        steps.append(mod)
     if bias is not None:
         steps.append(Bias(bias))
     return steps
@@ -108,8 +127,21 @@ class Scores:
         """`x` times the logits' derivative by the scaled products: the same object, if that is 1."""
         for step, before, after in zip(self._steps, self._stages, self._stages[1:], strict=False):
             if (derivative := step.derivative(before, after)) is not None:
-                x = x * derivative
+                x = _unless_zero(x, derivative) if isinstance(step, Modify) else x * derivative
         return x
+
+    def times_slope(self, x: jax.Array, operand: int) -> jax.Array:
+        """`x` times the logits' derivative by an operand of the `score_mod`."""
+        ((step, before),) = (
+            y for y in zip(self._steps, self._stages, strict=False) if isinstance(y[0], Modify)
+        )
+        assert isinstance(step, Modify)
+        slope = step.slope(before.value(), operand)
+        return x if slope is None else _unless_zero(x, slope)
+
+
+def _unless_zero(x: jax.Array, factor: jax.Array) -> jax.Array:
+    return jnp.where(x != 0, x * factor, 0.0)
 
 
 class ScoreForm(NamedTuple):
@@ -129,7 +161,8 @@ def form_of_steps(options: Options, has_traced_scale: bool, has_bias: bool) -> S
     found = []
 
     def run(x: jax.Array) -> None:
-        steps = score_steps(options, x if has_traced_scale else None, x if has_bias else None)
+        mod = Modify(lambda logits: logits) if options.score_mod else None
+        steps = score_steps(options, x if has_traced_scale else None, x if has_bias else None, mod)
         logits = Scores(steps, x).logits
         found.append(ScoreForm(float(logits.factor), logits.bound, logits.array is x))
 

@@ -1,7 +1,8 @@
 """Joins the forward and backward kernels into one differentiable function."""
 
+import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -60,8 +61,14 @@ def _forward_rule(primals: Operands, options: Options) -> tuple[tuple[jax.Array,
 def save(primals: Operands, results: Results) -> tuple[tuple[jax.Array, jax.Array], Saved]:
     """What a forward rule returns."""
     output, (residual, statistics) = name_for_checkpoints(results.output, results[1:])
-    wanted = Wanted(*(isinstance(x, CustomVJPPrimal) and x.perturbed for x in (primals.bias, primals.scale)))
+    is_wanted = lambda x: isinstance(x, CustomVJPPrimal) and x.perturbed
+    operands = tuple(i for i, x in enumerate(primals.score_operands) if is_wanted(x) and _is_float(x))
+    wanted = Wanted(is_wanted(primals.bias), is_wanted(primals.scale), operands)
     return (output, residual), Saved(custom_vjp_primal_tree_values(primals), output, statistics, wanted)
+
+
+def _is_float(x: Any) -> bool:
+    return jnp.issubdtype(x.value.dtype, jnp.floating)
 
 
 def restore(saved: Saved, cotangents: Cotangents) -> BackwardOperands:
@@ -73,7 +80,9 @@ def restore(saved: Saved, cotangents: Cotangents) -> BackwardOperands:
 def wanted_of_keys(saved: Saved) -> Wanted:
     """A bias that is the same for all keys has its gradient from the rows alone."""
     bias = saved.operands.bias
-    return Wanted(saved.wanted.bias and bias is not None and bias.shape[3] != 1, saved.wanted.scale)
+    return dataclasses.replace(
+        saved.wanted, bias=saved.wanted.bias and bias is not None and bias.shape[3] != 1
+    )
 
 
 def key_sums(x: BackwardOperands, options: Options, wanted: Wanted) -> KeySums:
@@ -83,10 +92,23 @@ def key_sums(x: BackwardOperands, options: Options, wanted: Wanted) -> KeySums:
 def all_gradients(x: BackwardOperands, sums: KeySums, options: Options, wanted: Wanted) -> Operands:
     """From the sums over all of the keys."""
     row_bias = x.primal.bias if wanted.bias and sums.bias is None else None
-    rows = RowOperands(x.statistics, sums.delta, x.d_residual, sums.scale_sums, x.primal.sinks, row_bias)
+    by_keys, by_rows = wanted.by_keys(x.primal), wanted.by_rows(x.primal)
+    row_operands = tuple(x.primal.score_operands[i] for i in by_rows)
+    rows = RowOperands(
+        x.statistics, sums.delta, x.d_residual, sums.scale_sums, x.primal.sinks, row_bias, row_operands
+    )
     of_rows = _ROW_GRADIENTS.on_xla(rows, score_form(x.primal, options).unit)
     d_bias = sums.bias if row_bias is None else of_rows.bias
-    return Operands(sums.query, sums.key, sums.value, d_bias, scale=of_rows.scale, sinks=of_rows.sinks)
+    found = dict(zip(by_keys + by_rows, sums.score_operands + of_rows.score_operands, strict=True))
+    return jax.tree.map(lambda _: None, x.primal)._replace(
+        query=sums.query,
+        key=sums.key,
+        value=sums.value,
+        bias=d_bias,
+        scale=of_rows.scale,
+        sinks=of_rows.sinks,
+        score_operands=tuple(map(found.get, range(len(x.primal.score_operands)))),
+    )
 
 
 def _backward_rule(options: Options, saved: Saved, cotangents: Cotangents) -> tuple[Operands]:
@@ -151,6 +173,8 @@ OPERAND_AXES = {
     "query_segments": "batch query",
     "key_segments": "batch key",
     "sinks": "batch head",
+    **dict.fromkeys(["score_operands", "mask_operands", "dropout_words"], "batch head query key"),
+    "blocks": "batch head query_block key_block",
 }
 _OUTPUT, _ROWS = "batch query head value_dim", "batch head query"
 _RESULT_AXES: dict[str, str | AxesTable] = {
@@ -192,5 +216,9 @@ def _backward_launch(wanted: Wanted) -> Launch:
         definition=functools.partial(gradients.key_sums, wanted=wanted),
         operand_axes=_BACKWARD_AXES,
         result_axes=_BACKWARD_AXES,
-        per_example=(*per_example, *["bias"] * wanted.bias),
+        per_example=(
+            *per_example,
+            *["bias"] * wanted.bias,
+            *["score_operands"] * bool(wanted.score_operands),
+        ),
     )

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -70,10 +70,23 @@ _RULES: dict[str, Callable[..., jax.Array]] = {
     "log1p": _log1p,
     "expm1": _expm1,
 }
+_INTEGER_RULES: dict[str, Callable[..., jax.Array]] = {  # For `flattened`.
+    "rem": lax.rem,
+    "xor": lax.bitwise_xor,
+    **{name: getattr(lax, name) for name in ("shift_left", "shift_right_arithmetic")},
+}
 _PARAMETER = {"integer_pow": "y", "convert_element_type": "new_dtype"}
 _IDENTITIES = {"stop_gradient", "copy", "name", "pvary"}
+_SHAPING = {
+    "reduce_sum",
+    "broadcast_in_dim",
+    "reshape",
+    "reshard",
+    "psum_invariant",
+}  # A mesh adds them, even for scalars.
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"}
 _DTYPES = {jnp.dtype(dtype) for dtype in (jnp.float32, jnp.bfloat16, jnp.float16, jnp.bool_)}
+_INT32 = jnp.dtype(jnp.int32)
 _TRACED_SHAPE = (64, 8)
 
 
@@ -115,14 +128,21 @@ class Elementwise:
         return self.name in _TOLERATE_ROUNDING
 
     def in_kernel(self, *arguments: jax.Array) -> jax.Array:
+        return self.evaluate(arguments, lambda x: x.dtype.type(x.value), applied).astype(jnp.float32)
+
+    def evaluate[X](
+        self, arguments: Sequence[X], constant: Callable[[Constant], X], apply: Callable[..., X]
+    ) -> X:
+        """On any kind of value. `apply` takes an operation and its inputs."""
         values = list(arguments)
-
-        def read(value: Value) -> jax.Array | np.generic:
-            return value.dtype.type(value.value) if isinstance(value, Constant) else values[value]
-
+        read = lambda value: constant(value) if isinstance(value, Constant) else values[value]
         for operation in self.operations:
-            values.append(_RULES[operation.primitive](*map(read, operation.inputs), *operation.parameters))
-        return read(self.result).astype(jnp.float32)
+            values.append(apply(operation, *map(read, operation.inputs)))
+        return read(self.result)
+
+
+def applied(operation: Operation, *inputs: jax.Array | np.generic) -> jax.Array:
+    return (_RULES | _INTEGER_RULES)[operation.primitive](*inputs, *operation.parameters)
 
 
 def gate(activation: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array, jax.Array], jax.Array]:
@@ -156,6 +176,16 @@ def trace(
     return Elementwise(function, tuple(operations), result)
 
 
+def flattened(function: Callable[..., jax.Array], types: Sequence[jax.core.ShapedArray]) -> Elementwise:
+    """Like `trace`, for a function of scalars that may also compute in int32, and may be constant."""
+    if unknown := {x.dtype for x in types} - {*_DTYPES, _INT32}:
+        raise NotFusable(f"computes in {unknown.pop()}")
+    closed = jax.make_jaxpr(function)(*types)
+    operations: list[Operation] = []
+    (result,) = _flatten(closed, list(range(len(types))), operations, len(types), takes_integers=True)
+    return Elementwise(function, tuple(operations), result)
+
+
 def _constant(value: ArrayLike) -> Constant:
     if isinstance(value, jax.core.Tracer):
         raise NotFusable("closes over a traced value")
@@ -164,7 +194,13 @@ def _constant(value: ArrayLike) -> Constant:
     return Constant(np.asarray(value).item(), np.asarray(value).dtype)
 
 
-def _flatten(program: _Jaxpr, arguments: list[Value], operations: list[Operation], arity: int) -> list[Value]:
+def _flatten(
+    program: _Jaxpr,
+    arguments: list[Value],
+    operations: list[Operation],
+    arity: int,
+    takes_integers: bool = False,
+) -> list[Value]:
     """Appends the equations of a jaxpr to `operations`, with calls inlined and constants folded."""
     jaxpr: _Jaxpr = getattr(program, "jaxpr", program)
     consts = getattr(program, "consts", ())
@@ -177,30 +213,39 @@ def _flatten(program: _Jaxpr, arguments: list[Value], operations: list[Operation
     for equation in jaxpr.eqns:
         name, inputs = equation.primitive.name, [read(var) for var in equation.invars]
         parameters = (equation.params[_PARAMETER[name]],) if name in _PARAMETER else ()
+        is_integer = takes_integers and any(var.aval.dtype in (_INT32, jnp.bool_) for var in equation.outvars)
         if name == "pow" and isinstance(power := inputs[1], Constant) and float(power.value).is_integer():
             name, inputs, parameters = "integer_pow", inputs[:1], (int(power.value),)
         if name in _CALLS:
             body = equation.params.get("call_jaxpr") or equation.params["jaxpr"]
-            results = _flatten(body, inputs, operations, arity)
+            results = _flatten(body, inputs, operations, arity, takes_integers)
         elif name in _IDENTITIES or (name == "broadcast_in_dim" and isinstance(inputs[0], Constant)):
+            results = inputs
+        elif name in _SHAPING and not any(var.aval.shape for var in (*equation.invars, *equation.outvars)):
             results = inputs
         elif name == "integer_pow" and parameters == (0,):
             results = [Constant(1, equation.outvars[0].aval.dtype)]
-        elif name not in _RULES or (name == "select_n" and len(inputs) != 3):
+        elif not (name in _RULES or (name in _INTEGER_RULES and is_integer)) or (
+            name == "select_n" and len(inputs) != 3
+        ):
             raise NotFusable(f"uses {name}, which the kernel lacks")
         else:
             operation = Operation(name, tuple(inputs), parameters)
-            results = [_fold_or_append(operation, equation.outvars[0].aval.dtype, operations, arity)]
+            results = [
+                _fold_or_append(operation, equation.outvars[0].aval.dtype, operations, arity, is_integer)
+            ]
         values.update(zip(equation.outvars, results, strict=True))
     return [read(var) for var in jaxpr.outvars]
 
 
-def _fold_or_append(operation: Operation, dtype: np.dtype, operations: list[Operation], arity: int) -> Value:
+def _fold_or_append(
+    operation: Operation, dtype: np.dtype, operations: list[Operation], arity: int, is_integer: bool
+) -> Value:
     constants = [x.dtype.type(x.value) for x in operation.inputs if isinstance(x, Constant)]
     if len(constants) == len(operation.inputs):
         with jax.ensure_compile_time_eval():
-            return _constant(_RULES[operation.primitive](*constants, *operation.parameters))
-    if dtype not in _DTYPES:
+            return _constant(applied(operation, *constants))
+    if dtype not in _DTYPES and not is_integer:
         raise NotFusable(f"computes in {dtype}")
     operations.append(operation)
     return arity + len(operations) - 1

@@ -11,6 +11,7 @@ def attention(
 
     With a `rounding` dtype this is the accuracy rule's plain computation: logits, probabilities and their
     cotangents are rounded to it. `reordered` then takes each row's sum of P * dP over the keys first, as dO . O.
+    The option `modified` maps the capped logits to new ones and their slopes, and `dropout` multiplies the weights.
     """
 
     def rounded(x):
@@ -28,7 +29,8 @@ def attention(
 
     products = q @ k.swapaxes(2, 3)
     capped = products * scale if cap is None else cap * np.tanh(products * scale / cap)
-    logits = np.where(visible, rounded(capped + (0 if bias is None else _wide(bias))), -np.inf)
+    modified, slope = options["modified"](capped) if "modified" in options else (capped, 1)
+    logits = np.where(visible, rounded(modified + (0 if bias is None else _wide(bias))), -np.inf)
     sink = np.broadcast_to(-np.inf if sinks is None else _wide(sinks)[:, None, None], (B, N, T, 1))
     logits = np.concatenate([logits, sink], axis=-1)
     top = np.nan_to_num(logits.max(axis=-1, keepdims=True), neginf=0)
@@ -38,26 +40,30 @@ def attention(
     p = all_p[..., :-1]
     with np.errstate(divide="ignore"):
         residual = (top + np.log(total))[..., 0]
-    output = rounded(p) @ v
+    dropout = options.get("dropout", 1)
+    output = rounded(p * dropout) @ v
     results = {"output": output.swapaxes(1, 2), "residual": residual.swapaxes(1, 2)}
     if d_output is None:
         return results
 
     do = np.where(live_queries, _wide(d_output).swapaxes(1, 2), 0)
-    dp = rounded(do @ v.swapaxes(2, 3))
+    dp = rounded(do @ v.swapaxes(2, 3)) * dropout
     shift = (do * rounded(output) if reordered else p * dp).sum(axis=-1, keepdims=True)
     if d_residual is not None:
         shift -= _wide(d_residual).swapaxes(1, 2)[..., None]
     d_logits = rounded(p * (dp - shift))
-    d_scaled = d_logits if cap is None else d_logits * (1 - (capped / cap) ** 2)
+    d_capped = d_logits * np.where(p > 0, slope, 0)
+    d_scaled = d_capped if cap is None else d_capped * (1 - (capped / cap) ** 2)
 
     def per_key_head(x):
         return x.reshape(B, K, N // K, S, -1).sum(axis=2).swapaxes(1, 2)
 
     results["query"] = (scale * d_scaled @ k).swapaxes(1, 2)
     results["key"] = per_key_head(scale * d_scaled.swapaxes(2, 3) @ q)
-    results["value"] = per_key_head(rounded(p).swapaxes(2, 3) @ do)
+    results["value"] = per_key_head(rounded(p * dropout).swapaxes(2, 3) @ do)
     results["scale"] = (d_scaled * products).sum()
+    if "modified" in options:
+        results["modified"] = capped, d_logits, p > 0
     results["sinks"] = -(all_p[..., -1:] * shift).sum(axis=(0, 2, 3))
     if bias is not None:
         broadcast = tuple(i for i, size in enumerate((1,) * (4 - bias.ndim) + bias.shape) if size == 1)

@@ -6,8 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_cluster._ops.attention.kernel.mask import Mask, Tiling
+from jax_cluster._ops.attention.kernel.mask import Mask
 from jax_cluster._ops.attention.kernel.schedule import schedule
+from jax_cluster._ops.attention.kernel.tiling import Tiling
 from jax_cluster._ops.attention.operands import Operands, Options
 
 B, N = 2, 2

@@ -21,7 +21,10 @@ _OPTIONS = set(inspect.signature(dot_product_attention).parameters) - {
     "key",
     "value",
     "return_residual",
+    "dropout_rate",
+    "dropout_key",
 }
+_PER_LOGIT = "score_mod", "mask_mod", "block_mask", "block_size"
 
 
 def flax_attention_fn(**options: Any) -> Callable[..., jax.Array]:
@@ -165,8 +168,9 @@ def _through_flax(
         kernel = PALLAS.unless(lambda: f"the kernel lacks {cause}")
         cudnn = CUDNN.unless(lambda: f"the cuDNN back end lacks {cause}")
         choose("flax_attention_fn", implementation, [kernel, cudnn, XLA])
+    per_logit = {name: merged.pop(name) for name in _PER_LOGIT if name in merged}
     x, options = arguments.normalize(tokens[0], tokens[1], tokens[2], **merged)
-    if lacking := [*([] if x.sinks is None else ["sinks"]), *optional_steps(options)]:
+    if lacking := [*([] if x.sinks is None else ["sinks"]), *optional_steps(options), *per_logit]:
         raise ValueError(f"{cause} needs Flax's own attention, which has no {' and no '.join(lacking)}")
 
     (B, T, N, H), S = x.query.shape, x.key.shape[1]

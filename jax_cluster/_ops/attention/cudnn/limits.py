@@ -7,7 +7,7 @@ The rules are those of JAX's `check_is_flash_attention`, and of cudnn-frontend's
 import jax.numpy as jnp
 
 from jax_cluster._ops.attention.cudnn import call
-from jax_cluster._ops.attention.operands import Operands, Options
+from jax_cluster._ops.attention.operands import Operands, Options, per_logit_options
 from jax_cluster._ops.attention.score_steps import optional_steps
 from jax_cluster._runtime import hardware, jax_internals
 from jax_cluster._runtime.arguments import symbolic_obstacle
@@ -23,6 +23,7 @@ def obstacle(x: Operands, options: Options) -> str | None:
         return f"cuDNN takes bfloat16 and float16, not {x.query.dtype}"
     lacking = {
         **dict.fromkeys(optional_steps(options), True),
+        **dict.fromkeys(per_logit_options(x, options), True),
         "a traced scale": options.scale is None,
         "deterministic_gradients": options.deterministic,
     }

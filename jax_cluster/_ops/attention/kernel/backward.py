@@ -10,11 +10,12 @@ from jax_cluster._ops.attention.kernel import backward_narrow, backward_query, b
 from jax_cluster._ops.attention.kernel.backward_inputs import VECTOR, Inputs
 from jax_cluster._ops.attention.kernel.backward_rows import Prepared
 from jax_cluster._ops.attention.kernel.key_block import Sums
-from jax_cluster._ops.attention.kernel.mask import Mask, Tiling
+from jax_cluster._ops.attention.kernel.mask import Mask
 from jax_cluster._ops.attention.kernel.schedule import Schedule, schedule
 from jax_cluster._ops.attention.kernel.scores import Scoring
 from jax_cluster._ops.attention.kernel.softmax import Softmax
 from jax_cluster._ops.attention.kernel.tiles import round_up, token_stream
+from jax_cluster._ops.attention.kernel.tiling import Tiling
 from jax_cluster._ops.attention.operands import Operands, Options
 from jax_cluster._ops.attention.score_steps import score_form
 from jax_cluster._pipeline.registers import PANEL, ROWS, STRIP
@@ -27,25 +28,30 @@ def backward(x: BackwardOperands, options: Options, wanted: Wanted) -> KeySums:
     (B, T, N, H), (_, S, _, value_dim) = operands.query.shape, operands.value.shape
     kernel = backward_narrow if max(H, value_dim) <= 2 * PANEL else backward_wide
     key_width, value_width, query_tile = kernel.widths(round_up(H, PANEL), round_up(value_dim, PANEL))
-    mask = Mask.of(operands, options, Tiling(B, N, S, T, kernel.KEY_TILE, query_tile, keys_are_rows=True))
-    needs_query_kernel = kernel is backward_wide or options.deterministic or wanted.scale
+    tiling = Tiling(B, N, S, T, kernel.KEY_TILE, query_tile, keys_are_rows=True)
+    mask = Mask.of(operands, options, tiling, _work_heads(tiling, operands.key.shape[2]))
+    needs_query_kernel = (
+        kernel is backward_wide or options.deterministic or wanted.scale or wanted.by_rows(operands)
+    )
     adds_query = not needs_query_kernel and _sums_are_small(operands, query_tile)
     softmax = Softmax(score_form(operands, options))
     prepared = backward_rows.prepare(x, softmax, (query_tile, key_width) if adds_query else None)
 
     bias = operands.bias if wanted.bias else None
-    bias_shape = None if bias is None else _bias_sum_shape(bias, mask.tiling)
-    work = _schedule_of_keys(operands, mask, bias_shape if options.deterministic else None)
+    summed = bias, {i: operands.score_operands[i] for i in wanted.by_keys(operands)}
+    shapes = [_bias_sum_shape(y, tiling) for y in jax.tree.leaves(summed)]
+    most_shared = tuple(map(min, zip(*shapes, strict=True)))
+    work = _schedule_of_keys(operands, mask, most_shared if options.deterministic and shapes else None)
     inputs = _inputs(x, options, prepared, mask, work, key_width, value_width)
     zeros = prepared.zeros
     sums = Sums(
-        query=None if zeros is None else jax.new_ref(zeros.reshape(-1, *zeros.shape[4:])),
-        bias=None if bias_shape is None else jax.new_ref(jnp.zeros(bias_shape, jnp.float32)),
+        None if zeros is None else jax.new_ref(zeros.reshape(-1, *zeros.shape[4:])),
+        *jax.tree.map(lambda y: jax.new_ref(jnp.zeros(_bias_sum_shape(y, tiling), jnp.float32)), summed),
     )
     d_key, d_value = kernel.run(inputs, sums)
 
     if zeros is None:
-        d_query, scale_sums = _query_gradient(x, options, prepared, wanted.scale)
+        d_query, scale_sums = _query_gradient(x, options, prepared, wanted)
     else:
         query_sums, scale_sums = jax.freeze(sums.query).reshape(zeros.shape), None
         d_query = backward_rows.finish(query_sums, operands.query, operands.query_lengths, inputs.scoring)
@@ -56,6 +62,9 @@ def backward(x: BackwardOperands, options: Options, wanted: Wanted) -> KeySums:
         bias=None if bias is None else _bias_gradient(jax.freeze(sums.bias), bias),
         scale_sums=scale_sums,
         delta=prepared.vectors[:, :, VECTOR.delta, :T],
+        score_operands=tuple(
+            _bias_gradient(jax.freeze(sums.score_operands[i]), y) for i, y in summed[1].items()
+        ),
     )
 
 
@@ -118,19 +127,21 @@ def _inputs(
 
 
 def _query_gradient(
-    x: BackwardOperands, options: Options, prepared: Prepared, wants_scale: bool
+    x: BackwardOperands, options: Options, prepared: Prepared, wanted: Wanted
 ) -> backward_query.Results:
     (B, T, N, H), (_, S, K, value_dim) = x.primal.query.shape, x.primal.value.shape
-    plan = backward_query.Plan(round_up(H, PANEL), round_up(value_dim, PANEL))
+    plan = backward_query.Plan(
+        round_up(H, PANEL), round_up(value_dim, PANEL), wanted.scale, tuple(wanted.by_rows(x.primal))
+    )
     mask = Mask.of(x.primal, options, Tiling(B, N, T, S, plan.query_tile, backward_query.KEY_TILE))
     streamed = 2 * S * (H + value_dim) * K // N
     work = schedule(mask, heads=N, blocks=target_device().sm_count, bytes_per_head=streamed)
     inputs = _inputs(x, options, prepared, mask, work, plan.key_width, plan.value_width)
-    return backward_query.run(inputs, plan, wants_scale)
+    return backward_query.run(inputs, plan)
 
 
 def _bias_sum_shape(bias: jax.Array, tiling: Tiling) -> tuple[int, ...]:
-    """See `Inputs.add_to_bias`."""
+    """See `Inputs.add_to_operands`."""
     b, n, queries, keys = bias.shape
     if queries == 1:
         return tiling.batch, tiling.heads, round_up(keys, tiling.row_tile), STRIP

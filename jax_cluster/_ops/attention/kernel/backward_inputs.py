@@ -1,6 +1,7 @@
 """What the backward kernels share: their inputs, and the way from products back to the forward pass's weights."""
 
 import functools
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import jax
@@ -9,11 +10,12 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jax_cluster._ops.attention.kernel.mask import Mask, Place, Spans
+from jax_cluster._ops.attention.kernel.mask import Mask
 from jax_cluster._ops.attention.kernel.schedule import Schedule
-from jax_cluster._ops.attention.kernel.scores import Scoring
+from jax_cluster._ops.attention.kernel.scores import Loaded, Scoring
 from jax_cluster._ops.attention.kernel.softmax import Softmax
 from jax_cluster._ops.attention.kernel.tiles import strip_sum
+from jax_cluster._ops.attention.kernel.tiling import Place, Spans
 from jax_cluster._pipeline.registers import PER_COLUMN, PER_ROW, ROWS, STRIP, across, down, split_columns
 from jax_cluster._pipeline.streams import Stream, broadcast_index
 from jax_cluster.primitives import ptx
@@ -43,6 +45,7 @@ class Weights(NamedTuple):
 
     plain: jax.Array
     with_derivative: jax.Array  # Of the score steps. The same object as `plain`, if that is 1.
+    with_slope: Callable[[int], jax.Array]  # By that operand of the `score_mod`.
 
 
 class Inputs(NamedTuple):
@@ -66,10 +69,10 @@ class Inputs(NamedTuple):
         return self._replace(has_large_rows=ptx.any_in_warp(down(parts) != 0))
 
     def weights(
-        self, products: jax.Array, bias: jax.Array | None, lse: jax.Array | None, place: Place, spans: Spans
+        self, products: jax.Array, loaded: Loaded, lse: jax.Array | None, place: Place, spans: Spans
     ) -> Weights:
         """`lse` is None if it has been subtracted from the products."""
-        scores = self.scoring.scores(products, bias, place)
+        scores = self.scoring.scores(products, loaded, place)
         if self.has_large_rows is None:
             masked = self.mask.apply(scores.array, place, spans)
         else:  # One branch serves both exceptions.
@@ -77,14 +80,30 @@ class Inputs(NamedTuple):
             is_ordinary = self.mask.is_clear(place, spans) & ~self.has_large_rows
             masked = lax.cond(is_ordinary, lambda x: x, adjust, scores.array)
         weights = self.softmax.weights(masked, lse)
-        return Weights(weights, scores.times_derivative(weights))
+        return Weights(
+            weights, scores.times_derivative(weights), functools.partial(scores.times_slope, weights)
+        )
 
     def per_row(self, vector: Index, place: Place) -> jax.Array:
         """One of the `Vectors`, where queries are rows."""
         rows = self.vectors.at[place.batch_index, place.head, vector, pl.ds(place.row, ROWS)]
         return plgpu.load(rows, layout=PER_ROW, optimized=False)
 
-    def add_to_bias(self, d_bias: Ref, d_logits: jax.Array, place: Place) -> None:
+    def add_to_operands(
+        self,
+        d_bias: Ref | None,
+        d_operands: Mapping[int, Ref],
+        weights: Weights,
+        difference: jax.Array,
+        place: Place,
+    ) -> None:
+        """To the gradients that are wanted, of the bias and of the `score_mod`'s operands."""
+        if d_bias is not None:
+            self._add_to_bias(d_bias, weights.plain * difference, place)
+        for operand, sums in d_operands.items():
+            self._add_to_bias(sums, weights.with_slope(operand) * difference, place)
+
+    def _add_to_bias(self, d_bias: Ref, d_logits: jax.Array, place: Place) -> None:
         """`d_bias` is `[b, n, key, query]`, or `[B, N, key, 8]` for the threads' sums over all queries."""
         tiling = self.mask.tiling
         batch_index = broadcast_index(d_bias, place.batch_index, tiling.batch)

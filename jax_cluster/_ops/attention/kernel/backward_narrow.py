@@ -19,6 +19,7 @@ from jax_cluster._ops.attention.kernel.key_block import CONSUMERS, KeyBlock, Sum
 from jax_cluster._ops.attention.kernel.late_query import NO_TILE, LateQueryGradient, half
 from jax_cluster._ops.attention.kernel.roles import launch, run_roles
 from jax_cluster._ops.attention.kernel.schedule import Work
+from jax_cluster._ops.attention.reference import dropped
 from jax_cluster._pipeline.pipeline import PipelineScratch
 from jax_cluster._pipeline.registers import PANEL, ROWS, accumulate, with_accumulators
 from jax_cluster._pipeline.staging import Staging
@@ -84,7 +85,7 @@ class _Consumer:
     def __init__(
         self, block: KeyBlock, sums: Sums, warpgroup: jax.Array, staging: Staging, exchange: tuple[Ref, Ref]
     ) -> None:
-        self.block, self.inputs, self.d_bias = block, block.inputs, sums.bias
+        self.block, self.inputs, self.sums = block, block.inputs, sums
         self.warpgroup, self.staging, self.ping_pong = warpgroup, staging, Turns(warpgroup, CONSUMERS)
         self.d_query = None
         if sums.query is not None:
@@ -123,7 +124,7 @@ class _Consumer:
             work_index + opaque_zero(due_tile + 1)
         ]  # Read again, rather than held in registers.
         row = work.row + self.warpgroup * ROWS
-        block.store(self.staging, d_value[...], results[1], work, row)
+        block.store(self.staging, self.inputs.scoring.made_up(d_value[...]), results[1], work, row)
         block.store(
             self.staging, d_key[...] * self.inputs.scoring.scale(work.batch_index), results[0], work, row
         )
@@ -169,15 +170,15 @@ class _Consumer:
             d_weights, values, block.d_outputs.panels(slot), slot
         )  # dP = V dOᵀ
         self.ping_pong.give()
-        bias = inputs.scoring.load_bias(place)
+        loaded, kept = inputs.scoring.load(place), inputs.scoring.kept(place)
         scores = plgpu.wgmma_accumulator_load(products, wait_n=running)
         weights = inputs.weights(
-            scores, bias, per_query.lse_left(slot), place, step.work.spans
+            scores, loaded, per_query.lse_left(slot), place, step.work.spans
         )  # P = exp(S - lse)
-        weights, rounded = self.finished_under_product(weights)
-        difference = per_query.less_delta(d_weights, slot)
-        if self.d_bias is not None:
-            inputs.add_to_bias(self.d_bias, weights.plain * difference, place)
+        weights, rounded = self.finished_under_product(weights, kept)
+        kept = None if kept is None else rounded != 0  # It says the same, and takes no further registers.
+        difference = per_query.less_delta(inputs.scoring.through_dropout(d_weights[...], kept), slot)
+        inputs.add_to_operands(self.sums.bias, self.sums.score_operands, weights, difference, place)
         return rounded, (weights.with_derivative * difference).astype(rounded.dtype)  # dS = P (dP - delta)
 
     def own_keys_and_values(self, step: _Step) -> tuple[list[Ref], list[Ref]]:
@@ -186,17 +187,18 @@ class _Consumer:
         tiles = keys.tiles.panels(keys.slot(work_index)), values.tiles.panels(opaque_zero(work_index))
         return [panel.at[rows] for panel in tiles[0]], [panel.at[rows] for panel in tiles[1]]
 
-    def finished_under_product(self, weights: Weights) -> tuple[Weights, jax.Array]:
-        """The weights, and P in 16 bits, computed while dP's product runs.
+    def finished_under_product(self, weights: Weights, kept: jax.Array | None) -> tuple[Weights, jax.Array]:
+        """The weights, and the kept P in 16 bits, computed while dP's product runs.
 
         ptxas would move this work behind the wait for dP, and lose the overlap. It would also keep P in both
         widths beside dS, and spill. It moves nothing past the wait for the peer, which is a branch.
         """
         dtype = self.inputs.key.array.dtype
         if not self.d_query:
-            return weights, weights.plain.astype(dtype)
+            return weights, dropped(weights.plain, kept).astype(dtype)
         pinned = lax.optimization_barrier(weights.with_derivative)
-        weights = Weights(pinned if weights.plain is weights.with_derivative else weights.plain, pinned)
-        rounded = lax.optimization_barrier(weights.plain.astype(dtype))
+        plain = pinned if weights.plain is weights.with_derivative else weights.plain
+        weights = weights._replace(plain=plain, with_derivative=pinned)
+        rounded = lax.optimization_barrier(dropped(plain, kept).astype(dtype))
         self.d_query.wait_for_peer()
         return weights, rounded

@@ -15,10 +15,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_cluster._ops.attention.gradients import SCALE_SUMS
 from jax_cluster._ops.attention.kernel.backward_inputs import VECTOR, Inputs
-from jax_cluster._ops.attention.kernel.mask import Place
 from jax_cluster._ops.attention.kernel.roles import launch, load_column_tiles, load_row_tiles, run_roles
 from jax_cluster._ops.attention.kernel.schedule import Work
 from jax_cluster._ops.attention.kernel.tiles import round_up, strip_sum, zero_past_length
+from jax_cluster._ops.attention.kernel.tiling import Place
 from jax_cluster._pipeline.pipeline import Pipeline, PipelineScratch
 from jax_cluster._pipeline.registers import (
     PANEL,
@@ -43,6 +43,12 @@ KEY_TILE = ROWS
 class Plan:
     key_width: int
     value_width: int
+    wants_scale: bool = False
+    wanted_operands: tuple[int, ...] = ()  # See `Wanted.by_rows`.
+
+    @property
+    def row_sums(self) -> int:
+        return SCALE_SUMS * (self.wants_scale + len(self.wanted_operands))
 
     @property
     def consumers(self) -> int:
@@ -66,18 +72,18 @@ class _Pipelines(NamedTuple):
     values: Pipeline
 
 
-def run(inputs: Inputs, plan: Plan, wants_scale: bool) -> Results:
+def run(inputs: Inputs, plan: Plan) -> Results:
     query = inputs.query.array
     B, T, N, _ = query.shape
     pipeline = functools.partial(Pipeline.scratch, consumers=plan.consumers)
-    scale_sums = jax.ShapeDtypeStruct((B, N, SCALE_SUMS, round_up(T, ROWS)), jnp.float32)
+    scale_sums = jax.ShapeDtypeStruct((B, N, plan.row_sums, round_up(T, ROWS)), jnp.float32)
     (results,) = launch(
         functools.partial(_kernel, plan),
         name=f"attention_backward_{plan.query_tile}x{KEY_TILE}_queries",
         consumers=plan.consumers,
         blocks=inputs.schedule.blocks,
         results=[
-            Results(jax.ShapeDtypeStruct(query.shape, query.dtype), scale_sums if wants_scale else None)
+            Results(jax.ShapeDtypeStruct(query.shape, query.dtype), scale_sums if plan.row_sums else None)
         ],
         scratch=(
             Staging.scratch(plan.consumers, query.dtype),
@@ -85,18 +91,18 @@ def run(inputs: Inputs, plan: Plan, wants_scale: bool) -> Results:
             *(pipeline([streamed], stages=2 * plan.consumers) for streamed in (inputs.key, inputs.value)),
         ),
     )(inputs)
-    return results._replace(scale_sums=results.scale_sums[..., :T]) if wants_scale else results
+    return results._replace(scale_sums=results.scale_sums[..., :T]) if plan.row_sums else results
 
 
 def _kernel(plan: Plan, inputs: Inputs, results: Results, staging: Ref, *scratch: PipelineScratch) -> None:
     streams = inputs.query, inputs.d_output, inputs.key, inputs.value
     pipelines = _Pipelines(*(Pipeline([stream], refs) for stream, refs in zip(streams, scratch, strict=True)))
-    schedule, heads = inputs.schedule, inputs.mask.tiling.heads
+    schedule, mask = inputs.schedule, inputs.mask
     run_roles(
         plan.consumers,
         producers=[
-            lambda: load_column_tiles(pipelines.keys, schedule, heads),
-            lambda: load_column_tiles(pipelines.values, schedule, heads),
+            lambda: load_column_tiles(pipelines.keys, schedule, mask),
+            lambda: load_column_tiles(pipelines.values, schedule, mask),
             lambda: load_row_tiles(pipelines.queries, schedule),
             lambda: load_row_tiles(pipelines.d_outputs, schedule),
         ],
@@ -134,11 +140,11 @@ class _Consumer:
 
         def sum_over_keys(d_query: Ref) -> tuple[jax.Array, list[jax.Array]]:
             def step(i: jax.Array, scale_sums: list[jax.Array]) -> list[jax.Array]:
-                place = start._replace(column_tile=start.column_tile + i)
+                place = self.inputs.mask.resolved(start._replace(column_tile=start.column_tile + i), work.row)
                 parts = self.step(work, place, first_step + i, lse, delta, d_query)
                 return [so_far + part for so_far, part in zip(scale_sums, parts, strict=True)]
 
-            nothing = [] if self.results.scale_sums is None else [zeros(STRIP)] * SCALE_SUMS
+            nothing = [zeros(STRIP)] * self.plan.row_sums
             scale_sums = lax.fori_loop(0, work.steps, step, nothing)
             return d_query[...], scale_sums
 
@@ -163,19 +169,21 @@ class _Consumer:
             d_output = d_outputs.tiles.panels(only_slot, self.warpgroup)
             running = dot_rows(d_weights, d_output, values.tiles.panels(slot))  # dP = dO Vᵀ
             self.ping_pong.give()
-            bias = inputs.scoring.load_bias(place)
+            loaded, kept = inputs.scoring.load(place), inputs.scoring.kept(place)
             scores = plgpu.wgmma_accumulator_load(products, wait_n=running)
             weights = inputs.weights(
-                scores, bias, across(lse, KEY_TILE), place, work.spans
+                scores, loaded, across(lse, KEY_TILE), place, work.spans
             )  # P = exp(S - lse)
             # ptxas would move the exponentials behind the wait for dP. It moves nothing past this wait, a branch.
             with_derivative = lax.optimization_barrier(weights.with_derivative)
             values.wait(step + 1)
-            difference = d_weights[...] - across(delta, KEY_TILE)
+            difference = inputs.scoring.through_dropout(d_weights[...], kept) - across(delta, KEY_TILE)
             d_scores = with_derivative * difference  # dS = P (dP - delta)
-            if self.results.scale_sums is None:
-                return d_scores, []
-            terms = d_scores * scores, with_derivative * scores, weights.plain * difference
+            terms = list[jax.Array]()
+            if self.plan.wants_scale:
+                terms += d_scores * scores, with_derivative * scores, weights.plain * difference
+            for with_slope in map(weights.with_slope, self.plan.wanted_operands):
+                terms += with_slope * difference, with_slope, weights.plain * difference
             return d_scores, list(map(strip_sum, terms))
 
         keys.wait(step)
@@ -187,7 +195,7 @@ class _Consumer:
         return scale_parts
 
     def store(self, place: Place, d_query: jax.Array, scale_sums: list[jax.Array]) -> None:
-        (batch_index, head, row, _), tiling = place, self.inputs.mask.tiling
+        (batch_index, head, row, *_), tiling = place, self.inputs.mask.tiling
         if self.results.scale_sums is not None:
             for i, sums in enumerate(scale_sums):
                 write(self.results.scale_sums.at[batch_index, head, i, pl.ds(row, ROWS)], sums.sum(axis=1))

@@ -59,7 +59,8 @@ def prepare(x: BackwardOperands, softmax: Softmax, sum_tile: tuple[int, int] | N
     statistics, d_residual = jax.tree.map(padded, (x.statistics, x.d_residual))
     T = statistics.row_sum.shape[2]
     vectors = jax.ShapeDtypeStruct((B, N, len(VECTOR), T), jnp.float32)
-    terms = jax.ShapeDtypeStruct((B, N, TERMS, T), jnp.bfloat16) if softmax.form.are_products else None
+    has_terms = softmax.form.are_products and not x.primal.dropout_words
+    terms = jax.ShapeDtypeStruct((B, N, TERMS, T), jnp.bfloat16) if has_terms else None
     zeros = None
     if sum_tile:
         # Only a single panel is cut to the head's size: a further coordinate would make the main kernel spill.
@@ -148,7 +149,7 @@ def finish(sums: jax.Array, query: jax.Array, lengths: jax.Array | None, scoring
         blocks=B * N * pl.cdiv(T, ROWS),
         results=jax.ShapeDtypeStruct(query.shape, query.dtype),
         scratch=[Staging.scratch(1, query.dtype)],
-    )(sums.reshape(*sums.shape[:3], -1, ROWS, STRIP), lengths, scoring.without_bias())
+    )(sums.reshape(*sums.shape[:3], -1, ROWS, STRIP), lengths, scoring.only_scale())
 
 
 def _finish(sums: Ref, lengths: Ref | None, scoring: Scoring, result: Ref, staging: Ref) -> None:

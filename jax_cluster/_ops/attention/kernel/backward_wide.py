@@ -20,9 +20,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_cluster._ops.attention.kernel.backward_inputs import Inputs
 from jax_cluster._ops.attention.kernel.key_block import CONSUMERS, KeyBlock, Sums
-from jax_cluster._ops.attention.kernel.mask import Place
 from jax_cluster._ops.attention.kernel.roles import launch, run_roles
 from jax_cluster._ops.attention.kernel.schedule import Work
+from jax_cluster._ops.attention.kernel.tiling import Place
+from jax_cluster._ops.attention.reference import dropped
 from jax_cluster._pipeline.pipeline import PipelineScratch
 from jax_cluster._pipeline.registers import MATRIX, ROWS, accumulate, with_accumulators
 from jax_cluster._pipeline.staging import Staging
@@ -54,7 +55,7 @@ def widths(key_width: int, value_width: int) -> tuple[int, int, int]:
 
 
 def run(inputs: Inputs, sums: Sums) -> tuple[jax.Array, jax.Array]:
-    """dK and dV. Adds to `sums.bias`."""
+    """dK and dV. Adds to `sums`, which has no dQ."""
     dtype = inputs.key.array.dtype
     d_scores = tiled_smem((KEY_TILE, ROWS), dtype)
     return launch(
@@ -68,12 +69,12 @@ def run(inputs: Inputs, sums: Sums) -> tuple[jax.Array, jax.Array]:
             _Exchange(Staging.scratch(1, dtype), d_scores, plgpu.Barrier(), plgpu.Barrier()),
             KeyBlock.scratch(inputs, key_stages=1),
         ),
-    )(inputs, sums.bias)
+    )(inputs, sums)
 
 
 def _kernel(
     inputs: Inputs,
-    d_bias: Ref | None,
+    sums: Sums,
     d_key: Ref,
     d_value: Ref,
     value_staging: Ref,
@@ -83,7 +84,7 @@ def _kernel(
     block = KeyBlock(inputs, pipelines)
 
     def store_value(gradient: jax.Array, work: Work) -> None:
-        block.store(Staging(value_staging, 0), gradient, d_value, work, work.row)
+        block.store(Staging(value_staging, 0), inputs.scoring.made_up(gradient), d_value, work, work.row)
 
     def store_key(gradient: jax.Array, work: Work) -> None:
         gradient *= inputs.scoring.scale(work.batch_index)
@@ -91,7 +92,7 @@ def _kernel(
 
     def consume(warpgroup: jax.Array) -> None:
         block.open(warpgroup)
-        value_step = functools.partial(_value_step, block, exchange, d_bias)
+        value_step = functools.partial(_value_step, block, exchange, sums)
         key_step = functools.partial(_key_step, block, exchange)
         pl.when(warpgroup == 0)(lambda: _consume(block, block.values.tiles.columns, value_step, store_value))
         pl.when(warpgroup == 1)(lambda: _consume(block, block.keys.tiles.columns, key_step, store_key))
@@ -99,7 +100,7 @@ def _kernel(
     run_roles(CONSUMERS, [block.load_queries, block.load_keys], consume)
 
 
-def _value_step(block: KeyBlock, exchange: _Exchange, d_bias: Ref | None, step: _Step, d_value: Ref) -> None:
+def _value_step(block: KeyBlock, exchange: _Exchange, sums: Sums, step: _Step, d_value: Ref) -> None:
     inputs, dtype = block.inputs, exchange.d_scores.dtype
 
     def multiply(products: Ref) -> jax.Array:
@@ -107,16 +108,16 @@ def _value_step(block: KeyBlock, exchange: _Exchange, d_bias: Ref | None, step: 
         block.per_query.start_products(products, keys, queries, step.slot)
         return products[...]
 
-    bias, lse = inputs.scoring.load_bias(step.place), block.per_query.lse_left(step.slot)
+    loaded, lse = inputs.scoring.load(step.place), block.per_query.lse_left(step.slot)
     scores = with_accumulators(multiply, ROWS)  # S = K Qᵀ
-    weights = inputs.weights(scores, bias, lse, step.place, step.work.spans)  # P = exp(S - lse)
-    accumulate(d_value, weights.plain.astype(dtype), block.d_outputs, step.slot)  # dV += P dO
+    weights = inputs.weights(scores, loaded, lse, step.place, step.work.spans)  # P = exp(S - lse)
+    kept_weights = dropped(weights.plain, inputs.scoring.kept(step.place))
+    accumulate(d_value, kept_weights.astype(dtype), block.d_outputs, step.slot)  # dV += P dO
     plgpu.barrier_wait(exchange.has_d_weights)
     difference = Staging(exchange.key_staging, 0).read_strips()
     exchange.d_scores[...] = (weights.with_derivative * difference).astype(dtype)  # dS = P (dP - delta)
     plgpu.barrier_arrive(exchange.has_d_scores)
-    if d_bias is not None:
-        inputs.add_to_bias(d_bias, weights.plain * difference, step.place)
+    inputs.add_to_operands(sums.bias, sums.score_operands, weights, difference, step.place)
 
 
 def _key_step(block: KeyBlock, exchange: _Exchange, step: _Step, d_key: Ref) -> None:
@@ -124,7 +125,10 @@ def _key_step(block: KeyBlock, exchange: _Exchange, step: _Step, d_key: Ref) -> 
         values, d_outputs = block.values.tiles.panels(step.only_slot), block.d_outputs.panels(step.slot)
         block.per_query.start_d_weights(d_weights, values, d_outputs, step.slot)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # The last work item's dK left through dP's buffer.
-        return block.per_query.less_delta(d_weights, step.slot)
+        kept = block.inputs.scoring.kept(step.place)
+        return block.per_query.less_delta(
+            block.inputs.scoring.through_dropout(d_weights[...], kept), step.slot
+        )
 
     Staging(exchange.key_staging, 0).write_strips(with_accumulators(multiply, ROWS))  # dP = V dOᵀ
     plgpu.barrier_arrive(exchange.has_d_weights)

@@ -10,15 +10,16 @@ from jax.experimental import pallas as pl
 
 from jax_cluster._ops.attention.kernel import split
 from jax_cluster._ops.attention.kernel.main_loop import Carry, MainLoop, Pipelines
-from jax_cluster._ops.attention.kernel.mask import Mask, Place, Tiling
+from jax_cluster._ops.attention.kernel.mask import Mask
 from jax_cluster._ops.attention.kernel.plan import Plan, forward_plan
 from jax_cluster._ops.attention.kernel.roles import launch, load_column_tiles, load_row_tiles, run_roles
 from jax_cluster._ops.attention.kernel.schedule import Schedule, Work, schedule
 from jax_cluster._ops.attention.kernel.scores import Scoring
 from jax_cluster._ops.attention.kernel.softmax import Softmax
 from jax_cluster._ops.attention.kernel.tiles import round_up, token_stream
+from jax_cluster._ops.attention.kernel.tiling import Place, Tiling
 from jax_cluster._ops.attention.operands import Operands, Options
-from jax_cluster._ops.attention.reference import sinks_of
+from jax_cluster._ops.attention.reference import dropped, sinks_of
 from jax_cluster._ops.attention.score_steps import score_form
 from jax_cluster._ops.attention.statistics import Statistics
 from jax_cluster._pipeline.pipeline import Pipeline
@@ -85,7 +86,8 @@ def forward(operands: Operands, options: Options) -> tuple[jax.Array, Statistics
     (B, T, N, H), (_, S, K, value_dim) = operands.query.shape, operands.value.shape
     dtype, plan = operands.query.dtype, forward_plan(operands, options)
     tiling = Tiling(B, N, T, S, plan.pairs.work_rows(plan.query_tile), plan.key_tile)
-    mask, heads = Mask.of(operands, options, tiling), plan.pairs.work_heads(N)
+    heads = plan.pairs.work_heads(N)
+    mask = Mask.of(operands, options, tiling, heads)
     splits = {split.AXIS: plan.key_splits} if plan.key_splits > 1 else {}
     merges_in_cluster = bool(splits) and not plan.merges_globally
     # Blocks that split their keys take one work item, since the merge ends their pipeline.
@@ -142,13 +144,13 @@ def _kernel(plan: Plan, inputs: _Inputs, results: _Finished | split.Parts, *scra
     *pipelines, staging, merge = scratch
     streams = [inputs.query], [inputs.key], [inputs.value]
     queries, keys, values = map(Pipeline, streams, pipelines)
-    shares, heads = _Shares(plan, inputs.schedule), inputs.mask.tiling.heads
+    shares = _Shares(plan, inputs.schedule)
     block = _Block(plan, inputs, shares, results, Pipelines(queries, keys, values), staging, merge)
     run_roles(
         plan.consumers,
         producers=[
-            lambda: load_column_tiles(keys, shares, heads),
-            lambda: load_column_tiles(values, shares, heads),
+            lambda: load_column_tiles(keys, shares, inputs.mask),
+            lambda: load_column_tiles(values, shares, inputs.mask),
             lambda: load_row_tiles(queries, shares),
         ],
         consume=lambda warpgroup: with_accumulators(
@@ -164,17 +166,17 @@ class _Consumer(MainLoop[Work]):
         super().__init__(block.pipelines, block.schedule, block.inputs.softmax, warpgroup, output_acc)
 
     def place(self, work: Work, i: Index) -> Place:
-        return Place(
-            work.batch_index,
-            work.head,
-            jnp.maximum(work.row + self.warpgroup * ROWS, 0),
-            work.spans.start + i,
-        )
+        row = jnp.maximum(work.row + self.warpgroup * ROWS, 0)
+        place = Place(work.batch_index, work.head, row, work.spans.start + i)
+        return self.block.inputs.mask.resolved(place, work.row)
 
     def score_steps(self, work: Work, place: Place) -> Callable[[jax.Array], jax.Array]:
         scoring = self.block.inputs.scoring
-        bias = scoring.load_bias(place)
-        return lambda products: scoring.scores(products, bias, place).array
+        loaded = scoring.load(place)
+        return lambda products: scoring.scores(products, loaded, place).array
+
+    def for_values(self, weights: jax.Array, place: Place) -> jax.Array:
+        return dropped(weights, self.block.inputs.scoring.kept(place))
 
     def masked(self, scores: jax.Array, work: Work, place: Place) -> jax.Array:
         return self.block.inputs.mask.apply(scores, place, work.spans)
@@ -189,7 +191,8 @@ class _Consumer(MainLoop[Work]):
     def finish(self, work_index: jax.Array, carry: Carry) -> None:
         block, plan, work = self.block, self.block.plan, self.block.schedule.with_all_keys(work_index)
         row = work.row + self.warpgroup * ROWS
-        partial, writes = (self.output_so_far(), carry.row_max, carry.row_sums.sum(axis=1)), row >= 0
+        output = block.inputs.scoring.made_up(self.output_so_far())
+        partial, writes = (output, carry.row_max, carry.row_sums.sum(axis=1)), row >= 0
         if block.merge is not None:
             merger = split.Merger(block.merge, self.staging, self.softmax, self.warpgroup, plan.key_splits)
             partial, writes = merger.merge(work, *partial), writes & merger.is_owner

@@ -14,9 +14,9 @@ from jax.experimental import pallas as pl
 
 from jax_cluster._ops.attention.kernel import per_query
 from jax_cluster._ops.attention.kernel.backward_inputs import Inputs
-from jax_cluster._ops.attention.kernel.mask import Place
 from jax_cluster._ops.attention.kernel.schedule import Work
 from jax_cluster._ops.attention.kernel.tiles import round_up
+from jax_cluster._ops.attention.kernel.tiling import Place
 from jax_cluster._pipeline.pipeline import Pipeline, PipelineScratch
 from jax_cluster._pipeline.registers import ROWS, write
 from jax_cluster._pipeline.staging import Staging
@@ -28,10 +28,11 @@ CONSUMERS = 2
 
 
 class Sums(NamedTuple):
-    """The float32 buffers that all blocks add to. Either may be None."""
+    """The float32 buffers that all blocks add to. The first two may be None."""
 
     query: Ref
     bias: Ref
+    score_operands: dict[int, Ref]
 
 
 def _streams(inputs: Inputs) -> list[list[Stream]]:
@@ -85,7 +86,8 @@ class KeyBlock:
             tile = jnp.where(tile < stop, tile, tile - work.steps)
         else:
             tile = jnp.where(work.reverse != 0, stop - 1 - tile, start + tile)
-        return Place(work.batch_index, work.head * self._group + head, work.row + row_in_tile, tile)
+        place = Place(work.batch_index, work.head * self._group + head, work.row + row_in_tile, tile)
+        return self.inputs.mask.resolved(place, work.row)
 
     def tile_number(self, place: Place) -> Index:
         """Counts query tiles over the batch and the heads."""

@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_cluster._ops.attention.kernel.key_block import CONSUMERS, KeyBlock
-from jax_cluster._ops.attention.kernel.mask import Tiling
+from jax_cluster._ops.attention.kernel.tiling import Tiling
 from jax_cluster._pipeline.registers import PANEL, ROWS, with_accumulators
 from jax_cluster._pipeline.staging import SUM_PANEL, Staging
 from jax_cluster.primitives import ptx

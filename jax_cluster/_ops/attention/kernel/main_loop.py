@@ -17,8 +17,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jax_cluster._ops.attention.kernel.mask import Place, Spans
 from jax_cluster._ops.attention.kernel.softmax import Shifted, Softmax
+from jax_cluster._ops.attention.kernel.tiling import Place, Spans
 from jax_cluster._pipeline.pipeline import Pipeline
 from jax_cluster._pipeline.registers import (
     ROWS,
@@ -116,6 +116,10 @@ class MainLoop[Work: KeyTiles](abc.ABC):
     def finish(self, work_index: jax.Array, carry: Carry) -> None:
         """Stores `output_so_far`."""
 
+    def for_values(self, weights: jax.Array, place: Place) -> jax.Array:
+        """The weights of the output product, from those of the row's sum."""
+        return weights
+
     def run(self) -> None:
         for pipeline in (self.queries, self.keys, self.values):
             pipeline.open()
@@ -131,7 +135,7 @@ class MainLoop[Work: KeyTiles](abc.ABC):
         place = self.place(work, 0)
         scores = self.masked(self.start_step(work_index, work, place, step, pending), work, place)
         shifted = self.softmax.raise_max(scores, self.softmax.lowest_max())
-        weights, sums = self.end_step(step, shifted, pending)
+        weights, sums = self.end_step(step, place, shifted, pending)
         return Carry(weights, shifted.row_max, sums)
 
     def further_step(
@@ -143,7 +147,7 @@ class MainLoop[Work: KeyTiles](abc.ABC):
         scores, rises = self.masked_and_outgrowing(scores, carry.row_max, work, place)
         kept = softmax.keep_max(scores, carry.row_max)
         shifted = lax.cond(rises, lambda: softmax.raise_max(scores, carry.row_max), lambda: kept)
-        weights, sums = self.end_step(step, shifted, carry.weights)
+        weights, sums = self.end_step(step, place, shifted, carry.weights)
 
         def rescale(so_far: list[jax.Array]) -> list[jax.Array]:
             shrink = softmax.ratio(carry.row_max, shifted.row_max)
@@ -203,11 +207,11 @@ class MainLoop[Work: KeyTiles](abc.ABC):
         self.ping_pong.take()
         products = with_accumulators(multiply, self.key_tile)
         self.keys.release(step)
-        pl.when(place.column_tile + 1 == work.spans.stop)(lambda: self.queries.release(work_index))
+        pl.when(place.in_span + 1 == work.spans.stop)(lambda: self.queries.release(work_index))
         return scores_of(products)
 
     def end_step(
-        self, step: jax.Array, shifted: Shifted, pending: jax.Array | None
+        self, step: jax.Array, place: Place, shifted: Shifted, pending: jax.Array | None
     ) -> tuple[jax.Array, jax.Array]:
         """The tile's weights and their sums. Nothing is in flight afterwards."""
         weights = self.softmax.weights(shifted.scores, across(shifted.shift, self.key_tile))
@@ -218,7 +222,9 @@ class MainLoop[Work: KeyTiles](abc.ABC):
             plgpu.wgmma_wait(0)
             self.values.release(step - 1)
         # Without the barrier, LLVM would round in the next step, and carry twice the registers there.
-        rounded = lax.optimization_barrier(weights.astype(self.values.tiles.whole.dtype))
+        rounded = lax.optimization_barrier(
+            self.for_values(weights, place).astype(self.values.tiles.whole.dtype)
+        )
         return rounded, sum(strips[early:], sums)
 
     @property

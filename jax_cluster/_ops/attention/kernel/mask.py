@@ -5,7 +5,8 @@ keys in the backward pass. Every rule is symmetric under that swap, so one `Mask
 """
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -16,9 +17,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jax_cluster._ops.attention.kernel import fields, tile_lists
+from jax_cluster._ops.attention.kernel.fields import Field
+from jax_cluster._ops.attention.kernel.tile_lists import Interval, TileLists
 from jax_cluster._ops.attention.kernel.tile_rules import TileRules, hidden_unless, pack_bits
-from jax_cluster._ops.attention.kernel.tiles import pad_to, round_up
-from jax_cluster._ops.attention.operands import Operands, Options
+from jax_cluster._ops.attention.kernel.tiling import Integers, Place, Spans, Tiling
+from jax_cluster._ops.attention.mods import Mod
+from jax_cluster._ops.attention.operands import MASK_BLOCK, Operands, Options
 from jax_cluster._pipeline.registers import (
     MATRIX,
     PER_COLUMN,
@@ -28,64 +33,14 @@ from jax_cluster._pipeline.registers import (
     across,
     down,
     row_numbers,
+    zeros,
 )
 from jax_cluster._pipeline.streams import broadcast_index
 from jax_cluster._runtime.transforms.signature import per_example
-from jax_cluster.primitives.scalar import Index
+from jax_cluster.primitives.scalar import Index, unsigned_divmod
 from jax_cluster.primitives.smem import Ref
 
-Integers = Any  # Arrays: NumPy's if the mask is static, and JAX's if not. Scalars inside a kernel.
 Limit = Any  # None, a number, an array with one for each example, or inside a kernel a ref to that.
-
-
-@dataclasses.dataclass(frozen=True)
-class Tiling:
-    """How a kernel cuts up the `[batch, heads, rows, columns]` logits."""
-
-    batch: int
-    heads: int
-    rows: int
-    columns: int
-    row_tile: int
-    column_tile: int
-    keys_are_rows: bool = False
-
-    @property
-    def first_rows(self) -> np.ndarray:
-        """Query tiles align with the end, so that the partial one is the cheapest under a causal mask."""
-        end = round_up(self.rows, self.row_tile if self.keys_are_rows else ROWS)
-        return np.arange(end - round_up(end, self.row_tile), end, self.row_tile)
-
-    @property
-    def column_tiles(self) -> int:
-        return pl.cdiv(self.columns, self.column_tile)
-
-    def orient[Each](self, per_query: Each, per_key: Each) -> tuple[Each, Each]:
-        return (per_key, per_query) if self.keys_are_rows else (per_query, per_key)
-
-    def padded(self, per_logit: jax.Array) -> jax.Array:
-        """`[b, n, t, s]` as `[b, n, rows, columns]` in whole tiles. Axes of size 1 stay."""
-        x = per_logit.swapaxes(2, 3) if self.keys_are_rows else per_logit
-        x = x if x.shape[2] == 1 else pad_to(x, 2, self.row_tile if self.keys_are_rows else ROWS)
-        return x if x.shape[3] == 1 else pad_to(x, 3, self.column_tile)
-
-
-class Place(NamedTuple):
-    """The 64 rows and the tile of columns on which a warpgroup is working."""
-
-    batch_index: Index
-    head: Index
-    row: Index
-    column_tile: Index
-
-
-class Spans(NamedTuple):
-    """For each `[batch, head, row tile]`, the column tiles that are partly, and wholly, visible."""
-
-    start: Integers
-    stop: Integers
-    clear_start: Integers
-    clear_stop: Integers
 
 
 class _Limits(NamedTuple):
@@ -108,9 +63,15 @@ class Mask:
     row_segments: Ref  # This and what follows may be None.
     column_segments: Ref
     bits: Ref  # From `pack_bits`.
+    mod: Mod | None = dataclasses.field(metadata={"static": True})
+    mod_operands: Sequence[Field]
+    blocks: Ref  # int32 [b, n, 64 rows, 64 columns]
+    lists: TileLists | None = None
+    listed_spans: Spans | None = None
 
     @classmethod
-    def of(cls, operands: Operands, options: Options, tiling: Tiling) -> "Mask":
+    def of(cls, operands: Operands, options: Options, tiling: Tiling, groups: int | None = None) -> "Mask":
+        """Work items may cover several heads, and so divide them into fewer `groups`."""
         static = _Limits()
         traced = _Limits(None, None, *tiling.orient(operands.query_lengths, operands.key_lengths))
         low, high = operands.band_ends(options)
@@ -131,7 +92,31 @@ class Mask:
             row_ids = _repeat_last(row_ids, tiling.first_rows[-1] + tiling.row_tile)
             column_ids = _repeat_last(column_ids, tiling.column_tiles * tiling.column_tile)
         bits = None if operands.mask is None else pack_bits(tiling.padded(operands.mask), tiling.column_tile)
-        return cls(tiling, static, traced, row_ids, column_ids, bits)
+        mod, blocks, shown = options.mask_mod, None, []
+        if mod is not None:
+            shown.append(tile_lists.of_mask_mod(mod, operands.mask_operands, tiling))
+        if operands.blocks is not None:
+            shown.append(tile_lists.of_blocks(operands.blocks, tiling))
+            blocks = (operands.blocks.swapaxes(2, 3) if tiling.keys_are_rows else operands.blocks).astype(
+                jnp.int32
+            )
+        mod_operands = Field.of_mod(mod, operands.mask_operands, tiling)
+        mask = cls(tiling, static, traced, row_ids, column_ids, bits, mod, mod_operands, blocks)
+        return mask._with_lists(shown, groups or tiling.heads) if shown else mask
+
+    def _with_lists(self, shown: Sequence[Interval], groups: int) -> "Mask":
+        """Such masks may hide tiles anywhere, so one range of tiles to visit would not do."""
+        start, stop, clear_start, clear_stop = (jnp.asarray(x)[..., None] for x in self._spans_of_limits(jnp))
+        tile = jnp.arange(self.tiling.column_tiles)[None, None, None]
+        some = (start <= tile) & (tile < stop)
+        rules = [
+            Interval(some & (clear_start <= tile) & (tile < clear_stop), some),
+            *jax.tree.map(self._per_example, shown),
+        ]
+        rules += [Interval(every, some) for some, every in self._tiles_of_arrays()]
+        shown_by_all = jax.tree.map(lambda *x: functools.reduce(jnp.logical_and, x), *rules)
+        lists, spans = TileLists.of(Interval(*jnp.broadcast_arrays(*shown_by_all)), groups, self.tiling)
+        return dataclasses.replace(self, lists=lists, listed_spans=spans)
 
     @property
     def is_static(self) -> bool:
@@ -145,17 +130,23 @@ class Mask:
     def is_narrow_band(self) -> bool:
         """Whether a window gives most row tiles spans of one length, each a little later than the last."""
         (low, high, _, _), t = self.static, self.tiling
-        is_band = low is not None and high is not None and self.row_segments is None and self.bits is None
+        is_band = (
+            low is not None
+            and high is not None
+            and self.row_segments is None
+            and self.bits is None
+            and self.lists is None
+        )
         return is_band and 2 * (high - low) <= min(t.rows, t.columns)
 
     def spans(self) -> Spans:
         """NumPy arrays if the mask is static. No span is empty: kernels take one step, masked, at least."""
+        if self.listed_spans is not None:
+            return self.listed_spans
         xp: ModuleType = np if self.is_static else jnp
         spans = self._spans_of_limits(xp)
-        if self.row_segments is not None:
-            spans = _narrow(spans, *self._tiles_of_segments())
-        if self.bits is not None:
-            spans = _narrow(spans, *self._tiles_of_bits())
+        for some, every in self._tiles_of_arrays():
+            spans = _narrow(spans, some, every)
         start, stop, clear_start, clear_stop = spans
         empty = start >= stop
         fields = (
@@ -199,6 +190,11 @@ class Mask:
         x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(front, 0)], mode="edge")
         return x.reshape(*x.shape[:-1], -1, self.tiling.row_tile)
 
+    def _tiles_of_arrays(self) -> list[tuple[jax.Array, jax.Array]]:
+        """For the segments and for the bits, which tiles they show in part, and in whole."""
+        found = [] if self.row_segments is None else [self._tiles_of_segments()]
+        return found + ([] if self.bits is None else [self._tiles_of_bits()])
+
     def _tiles_of_segments(self) -> tuple[jax.Array, jax.Array]:
         """Judged by each tile's range of ids: exact for sorted ids, and safe for any."""
         rows = self._by_row_tile(self._per_example(self.row_segments))[:, None, :, None]
@@ -219,6 +215,10 @@ class Mask:
 
         return per_tile(self.bits != 0, jnp.any), per_tile(self.bits == full, jnp.all)
 
+    def resolved(self, place: Place, work_row: Index) -> Place:
+        """Inside a kernel: the place, from one whose `column_tile` counts as the spans do."""
+        return place if self.lists is None else self.lists.resolved(place, work_row)
+
     def apply(self, logits: jax.Array, place: Place, spans: Spans) -> jax.Array:
         """Inside a kernel: -inf for the hidden logits. A wholly visible tile pays for one branch."""
         if self.hides_nothing:
@@ -228,7 +228,7 @@ class Mask:
     def is_clear(self, place: Place, spans: Spans) -> jax.Array | bool:
         if self.hides_nothing:
             return True
-        return (spans.clear_start <= place.column_tile) & (place.column_tile < spans.clear_stop)
+        return (spans.clear_start <= place.in_span) & (place.in_span < spans.clear_stop)
 
     def hide(self, logits: jax.Array, place: Place) -> jax.Array:
         if self.hides_nothing:
@@ -248,7 +248,22 @@ class Mask:
             rules.append(row_ids == down(plgpu.load(column_ids, layout=PER_COLUMN, optimized=False)))
         if self.bits is not None:
             rules.append(tile.of_bits(self._load_bits(place)))
+        if self.mod is not None:
+            rules.append(fields.run(self.mod.program, [x.load_argument(place) for x in self.mod_operands]))
+        if self.blocks is not None:
+            rules.append(self._of_blocks(place))
         return hidden_unless(rules, logits)
+
+    def _of_blocks(self, place: Place) -> jax.Array:
+        t, (_, _, rows, columns) = self.tiling, self.blocks.shape
+        own = self.blocks.at[
+            broadcast_index(self.blocks, place.batch_index, t.batch),
+            broadcast_index(self.blocks, place.head, t.heads, axis=1),
+            jnp.minimum(unsigned_divmod(place.row, MASK_BLOCK)[0], rows - 1),
+        ]
+        count = t.column_tile // MASK_BLOCK
+        flags = [own[jnp.minimum(place.column_tile * count + i, columns - 1)] for i in range(count)]
+        return jnp.concatenate([zeros(MASK_BLOCK, jnp.int32) + flag for flag in flags], axis=1) != 0
 
     def _visible_columns(self, place: Place) -> tuple[Limit, Limit]:
         """Each row's first and last visible column, counted from the tile's first. None is no limit."""

@@ -2,7 +2,7 @@
 
 Broadcasting both from shared memory takes a twelfth of its bandwidth, which is what bounds these kernels. So one
 more slice of each product subtracts them on the tensor cores instead, from bfloat16 terms. That can be done only
-where the scores are the products.
+where the scores are the products, and dropout does not stand between dP and `delta`.
 
 Either way `delta` comes after the product, so that the difference is exactly 0 where one key has all the weight.
 """
@@ -62,9 +62,9 @@ class Broadcast:
         """Starts `V dOᵀ`, and returns the number of wgmma groups that it takes."""
         return dot_rows(d_weights, values, d_outputs)
 
-    def less_delta(self, d_weights: Ref, slot: Index) -> jax.Array:
-        """Waits for `start_d_weights`, and returns `dP - delta`."""
-        return d_weights[...] - self._read(slot, VECTOR.delta)
+    def less_delta(self, d_weights: jax.Array, slot: Index) -> jax.Array:
+        """`dP - delta`, from the result of `start_d_weights`."""
+        return d_weights - self._read(slot, VECTOR.delta)
 
     def _read(self, slot: Index, vector: int) -> jax.Array:
         return down(plgpu.load(self._slots.at[slot, vector], layout=PER_COLUMN))
@@ -116,8 +116,8 @@ class InProducts:
         self._add(d_weights, 2 * slot + 1)
         return groups + 1
 
-    def less_delta(self, d_weights: Ref, slot: Index) -> jax.Array:
-        return d_weights[...]
+    def less_delta(self, d_weights: jax.Array, slot: Index) -> jax.Array:
+        return d_weights
 
     def _add(self, accumulator: Ref, quarter: Index) -> None:
         term = plgpu.broadcasted_iota(jnp.int32, (2 * TERMS,), 0, layout=PER_COLUMN)

@@ -62,7 +62,7 @@ def forward_plan(operands: Operands, options: Options) -> Plan:
     config, limit = options.config or AttentionConfig(), target_device().shared_memory_per_block
     widths = round_up(H, PANEL), round_up(value_dim, PANEL)
     query_tile = config.query_tile or _query_tile(operands, max(widths))
-    key_tile = config.key_tile or _key_tile(operands, max(widths), query_tile)
+    key_tile = config.key_tile or _key_tile(operands, options, max(widths), query_tile)
     steps = _longest_span(operands, options) // key_tile
     key_splits, merges_globally = config.key_splits or 1, False
     if not (config.key_splits or config.multicast):
@@ -92,7 +92,13 @@ def _spare_registers(query_tile: int, key_tile: int, value_width: int) -> int:
 def _rows_pair_up(operands: Operands, options: Options, query_tile: int) -> bool:
     """Whether the query tiles are even in number, and all see the same keys."""
     T, S = operands.query.shape[1], operands.key.shape[1]
-    hides_by_row = (operands.mask, operands.query_segments, operands.query_lengths)
+    hides_by_row = (
+        operands.mask,
+        operands.query_segments,
+        operands.query_lengths,
+        operands.blocks,
+        options.mask_mod,
+    )
     sees_all = options.band == (-T, S) and all(x is None for x in hides_by_row)
     return sees_all and pl.cdiv(T, query_tile) % 2 == 0
 
@@ -102,7 +108,12 @@ def _query_tile(operands: Operands, width: int) -> int:
     B, T, N, _ = operands.query.shape
     if T <= ROWS:
         return ROWS
-    if width > PANEL or operands.bias is not None or operands.query_segments is not None:
+    if (
+        width > PANEL
+        or operands.bias is not None
+        or operands.query_segments is not None
+        or _has_functions(operands)
+    ):
         return 2 * ROWS
 
     def time(tile: int) -> float:
@@ -111,10 +122,30 @@ def _query_tile(operands: Operands, width: int) -> int:
     return min(_NARROW_SPEEDS, key=time)
 
 
-def _key_tile(operands: Operands, width: int, query_tile: int) -> int:
+def _has_functions(operands: Operands) -> bool:
+    return (
+        bool(operands.score_operands or operands.mask_operands or operands.dropout_words)
+        or operands.blocks is not None
+    )
+
+
+def _key_tile(operands: Operands, options: Options, width: int, query_tile: int) -> int:
     bias = operands.bias
     has_large_bias = bias is not None and 1 not in bias.shape[2:] and bias.dtype.itemsize != 2
-    lacks_registers = width > 128 or query_tile == 256 or has_large_bias
+    positions = options.score_mod.are_positions if options.score_mod else ()
+    loaded = [
+        x
+        for x, is_position in zip(operands.score_operands, positions, strict=True)
+        if x.shape[3] != 1 and not is_position
+    ]
+    has_many_vectors = len(loaded) + (bias is not None) + (options.dropout is not None) > 1
+    lacks_registers = (
+        has_many_vectors
+        or any(1 not in x.shape[2:] for x in loaded)
+        or width > 128
+        or query_tile == 256
+        or has_large_bias
+    )
     return 64 if lacks_registers or operands.key.shape[1] <= 64 else 128
 
 
@@ -143,6 +174,8 @@ def obstacle(operands: Operands, options: Options) -> str | None:
     query, value = operands.query, operands.value
     if query.dtype not in (jnp.bfloat16, jnp.float16):
         return f"the inputs are {query.dtype}, not bfloat16 or float16"
+    if options.score_mod and options.score_mod.obstacle:
+        return options.score_mod.obstacle
     for name, size in (("query", query.shape[3]), ("value", value.shape[3])):
         if size % 8 or size > _LARGEST_HEAD:
             return f"the head dimension of {name} is {size}, not a multiple of 8 up to {_LARGEST_HEAD}"

@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 
-from jax_cluster._ops.attention.kernel.mask import Integers, Mask, Spans
+from jax_cluster._ops.attention.kernel.mask import Mask
+from jax_cluster._ops.attention.kernel.tiling import Integers, Spans
 from jax_cluster._pipeline.schedules import WorkTable
 from jax_cluster._runtime.hardware import target_device
 

@@ -7,7 +7,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_cluster._ops.attention.kernel.main_loop import Carry, MainLoop
-from jax_cluster._ops.attention.kernel.mask import Place
+from jax_cluster._ops.attention.kernel.tiling import Place
 from jax_cluster._ops.attention.statistics import Statistics
 from jax_cluster._ops.decode.kernel.paged import results
 from jax_cluster._ops.decode.kernel.paged.block import Block

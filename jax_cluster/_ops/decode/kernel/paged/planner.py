@@ -12,7 +12,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jax_cluster._ops.attention.kernel.mask import Spans
+from jax_cluster._ops.attention.kernel.tiling import Spans
 from jax_cluster._ops.decode.kernel.paged.plan import Plan, fixed_parts, most_steps, most_tiles
 from jax_cluster._ops.decode.kernel.paged.schedule import ITEM_WORDS, Item, Schedule
 from jax_cluster._ops.decode.kernel.paged.sequences import Sequences

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_cluster._ops.attention.kernel.mask import Spans
+from jax_cluster._ops.attention.kernel.tiling import Spans
 from jax_cluster._pipeline.roles import BLOCK
 from jax_cluster.primitives.scalar import Index, unsigned_divmod
 from jax_cluster.primitives.smem import Ref
