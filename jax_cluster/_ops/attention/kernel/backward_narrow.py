@@ -19,7 +19,6 @@ from jax_cluster._ops.attention.kernel.key_block import CONSUMERS, KeyBlock, Sum
 from jax_cluster._ops.attention.kernel.late_query import NO_TILE, LateQueryGradient, half
 from jax_cluster._ops.attention.kernel.roles import launch, run_roles
 from jax_cluster._ops.attention.kernel.schedule import Work
-from jax_cluster._ops.attention.reference import dropped
 from jax_cluster._pipeline.pipeline import PipelineScratch
 from jax_cluster._pipeline.registers import PANEL, ROWS, accumulate, with_accumulators
 from jax_cluster._pipeline.staging import Staging
@@ -170,11 +169,12 @@ class _Consumer:
             d_weights, values, block.d_outputs.panels(slot), slot
         )  # dP = V dOᵀ
         self.ping_pong.give()
-        loaded, kept = inputs.scoring.load(place), inputs.scoring.kept(place)
+        loaded = inputs.scoring.load(place)
         scores = plgpu.wgmma_accumulator_load(products, wait_n=running)
         weights = inputs.weights(
             scores, loaded, per_query.lse_left(slot), place, step.work.spans
         )  # P = exp(S - lse)
+        kept = inputs.scoring.kept(place)
         weights, rounded = self.finished_under_product(weights, kept)
         kept = None if kept is None else rounded != 0  # It says the same, and takes no further registers.
         difference = per_query.less_delta(inputs.scoring.through_dropout(d_weights[...], kept), slot)
@@ -195,10 +195,10 @@ class _Consumer:
         """
         dtype = self.inputs.key.array.dtype
         if not self.d_query:
-            return weights, dropped(weights.plain, kept).astype(dtype)
+            return weights, self.inputs.scoring.dropped(weights.plain, kept).astype(dtype)
         pinned = lax.optimization_barrier(weights.with_derivative)
         plain = pinned if weights.plain is weights.with_derivative else weights.plain
         weights = weights._replace(plain=plain, with_derivative=pinned)
-        rounded = lax.optimization_barrier(dropped(plain, kept).astype(dtype))
+        rounded = lax.optimization_barrier(self.inputs.scoring.dropped(plain, kept).astype(dtype))
         self.d_query.wait_for_peer()
         return weights, rounded

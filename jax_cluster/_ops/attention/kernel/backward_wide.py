@@ -23,7 +23,6 @@ from jax_cluster._ops.attention.kernel.key_block import CONSUMERS, KeyBlock, Sum
 from jax_cluster._ops.attention.kernel.roles import launch, run_roles
 from jax_cluster._ops.attention.kernel.schedule import Work
 from jax_cluster._ops.attention.kernel.tiling import Place
-from jax_cluster._ops.attention.reference import dropped
 from jax_cluster._pipeline.pipeline import PipelineScratch
 from jax_cluster._pipeline.registers import MATRIX, ROWS, accumulate, with_accumulators
 from jax_cluster._pipeline.staging import Staging
@@ -111,7 +110,7 @@ def _value_step(block: KeyBlock, exchange: _Exchange, sums: Sums, step: _Step, d
     loaded, lse = inputs.scoring.load(step.place), block.per_query.lse_left(step.slot)
     scores = with_accumulators(multiply, ROWS)  # S = K Qᵀ
     weights = inputs.weights(scores, loaded, lse, step.place, step.work.spans)  # P = exp(S - lse)
-    kept_weights = dropped(weights.plain, inputs.scoring.kept(step.place))
+    kept_weights = inputs.scoring.dropped(weights.plain, inputs.scoring.kept(step.place))
     accumulate(d_value, kept_weights.astype(dtype), block.d_outputs, step.slot)  # dV += P dO
     plgpu.barrier_wait(exchange.has_d_weights)
     difference = Staging(exchange.key_staging, 0).read_strips()

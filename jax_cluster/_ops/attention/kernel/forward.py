@@ -19,7 +19,7 @@ from jax_cluster._ops.attention.kernel.softmax import Softmax
 from jax_cluster._ops.attention.kernel.tiles import round_up, token_stream
 from jax_cluster._ops.attention.kernel.tiling import Place, Tiling
 from jax_cluster._ops.attention.operands import Operands, Options
-from jax_cluster._ops.attention.reference import dropped, sinks_of
+from jax_cluster._ops.attention.reference import sinks_of
 from jax_cluster._ops.attention.score_steps import score_form
 from jax_cluster._ops.attention.statistics import Statistics
 from jax_cluster._pipeline.pipeline import Pipeline
@@ -176,7 +176,7 @@ class _Consumer(MainLoop[Work]):
         return lambda products: scoring.scores(products, loaded, place).array
 
     def for_values(self, weights: jax.Array, place: Place) -> jax.Array:
-        return dropped(weights, self.block.inputs.scoring.kept(place))
+        return Scoring.dropped(weights, self.block.inputs.scoring.kept(place))
 
     def masked(self, scores: jax.Array, work: Work, place: Place) -> jax.Array:
         return self.block.inputs.mask.apply(scores, place, work.spans)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jax_cluster._ops.attention.kernel import fields
 from jax_cluster._ops.attention.kernel.fields import Field
@@ -71,6 +72,11 @@ class Scoring:
         """Which weights dropout keeps, if there is any."""
         dropout = self.options.dropout
         return None if dropout is None else dropout.keeps(*(x.load(place) for x in self.dropout_words))
+
+    @staticmethod
+    def dropped(weights: jax.Array, kept: jax.Array | None) -> jax.Array:
+        """Without the barrier, LLVM would round first, and then take each pair apart to drop one."""
+        return weights if kept is None else lax.optimization_barrier(jnp.where(kept, weights, 0.0))
 
     def made_up(self, x: jax.Array) -> jax.Array:
         """`x`, which is linear in the kept weights, with dropout's factor."""
