@@ -15,6 +15,7 @@ ROOT = pathlib.Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks/results"
 OPERATIONS = (
     "attention",
+    "functions",
     "matmul",
     "experts",
     "loss",

@@ -11,6 +11,7 @@ import numpy as np
 from jax_cluster import AttentionConfig, KVCache, decode_attention, decode_step
 from tests.ops.attention import cases as attention_cases
 from tests.ops.attention import oracle as attention_oracle
+from tests.ops.attention.functions import FunctionCase
 from tests.ops.decode import cases as decode_cases
 from tests.ops.decode import oracle as decode_oracle
 from tests.ops.im2col import cases as im2col_cases
@@ -116,7 +117,7 @@ class RaggedDot:
 class Drawn:
     """A case that draws and judges its own arguments."""
 
-    case: moe_cases.Case | loss_cases.Case | quantized_cases.Case | quantized_cases.RecipeCase
+    case: moe_cases.Case | loss_cases.Case | quantized_cases.Case | quantized_cases.RecipeCase | FunctionCase
 
     def function(self, implementation):
         return self.case.function(implementation)
@@ -281,6 +282,7 @@ def every_kernel():
         "attention-split": Attention(attention(B=1, T=70, S=3000, deterministic=True)),
         "attention-parts": Attention(attention(B=1, T=70, S=13_000, N=1, sinks=True)),
         "attention-multicast": Attention(attention(causal=True, config=AttentionConfig(multicast=True))),
+        "attention-functions": Drawn(FunctionCase(attention(T=1000), "alibi", "documents", (64, 192), 0.1)),
         "matmul-multicast": Matmul(
             product(1500, 1504, 200, config=tiles(64, 128, cluster_n=2), extras="bias residual")
         ),

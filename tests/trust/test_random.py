@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from tests.ops.attention import cases as attention_cases
+from tests.ops.attention import functions as attention_functions
 from tests.ops.decode import cases as decode_cases
 from tests.ops.decode import test_attention as decode_tests
 from tests.ops.im2col import cases as im2col_cases
@@ -21,6 +22,7 @@ from tests.trust.programs import Attention, Decode, Drawn, Im2col, Matmul, Ragge
 FIRST_SEED = 1000  # Past those of the operations' own tests.
 FAMILIES = {  # How to make a program, how many programs, and how many draws of each.
     "attention": (lambda seed: Attention(attention_cases.random_case(seed)), 20, 20),
+    "functions": (lambda seed: Drawn(attention_functions.random_case(seed)), 12, 4),
     "matmul": (lambda seed: Matmul(matmul_cases.random_case(seed, largest=1500)), 30, 24),
     "ragged_dot": (lambda seed: RaggedDot(ragged_cases.random_case(seed, largest=700)), 16, 15),
     "moe_mlp": (lambda seed: Drawn(moe_cases.random_case(seed)), 8, 4),

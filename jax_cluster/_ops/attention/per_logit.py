@@ -3,6 +3,7 @@
 import dataclasses
 import numbers
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,12 @@ from jax_cluster._runtime.arguments import as_array, cdiv, is_static, saturated_
 from jax_cluster._runtime.promotion import standard_promotion
 
 Function = Callable[..., jax.Array]
+
+
+class SharedKey(NamedTuple):
+    """A `dropout_key` that gives all examples and heads one mask, for Flax's `broadcast_dropout`."""
+
+    key: jax.Array
 
 
 class Call:
@@ -66,7 +73,7 @@ class Call:
             self._add_mask(blocks, f"block_size is {sizes}, not multiples of {MASK_BLOCK}")
 
     @standard_promotion()
-    def add_dropout(self, rate: float, key: jax.Array | None) -> None:
+    def add_dropout(self, rate: float, key: jax.Array | SharedKey | None) -> None:
         if not is_static(rate):
             raise TypeError(f"dropout_rate must be a number that is known at trace time; got {rate!r}")
         if not 0 <= rate < 1:
@@ -75,13 +82,14 @@ class Call:
             return
         if key is None:
             raise ValueError(f"dropout_rate={rate} needs a dropout_key")
+        indices = self._indices()
+        if isinstance(key, SharedKey):
+            key, indices[:2] = key.key, [x[:1, :1] for x in indices[:2]]
         is_typed = isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
         is_raw = isinstance(key, jax.Array | np.ndarray) and key.dtype == jnp.uint32
         if not (is_typed or is_raw) or key.ndim != is_raw:
             raise TypeError(f"dropout_key must be one key, as from jax.random.key; got {key!r}")
-        self._update(
-            {"dropout": dropout.Dropout.of(float(rate))}, dropout_words=dropout.words(key, self._indices())
-        )
+        self._update({"dropout": dropout.Dropout.of(float(rate))}, dropout_words=dropout.words(key, indices))
 
     def _indices(self) -> list[jax.Array]:
         b, n, q, k = (

@@ -219,9 +219,7 @@ def _flatten(
         if name in _CALLS:
             body = equation.params.get("call_jaxpr") or equation.params["jaxpr"]
             results = _flatten(body, inputs, operations, arity, takes_integers)
-        elif name in _IDENTITIES or (name == "broadcast_in_dim" and isinstance(inputs[0], Constant)):
-            results = inputs
-        elif name in _SHAPING and not any(var.aval.shape for var in (*equation.invars, *equation.outvars)):
+        elif _changes_nothing(equation, inputs):
             results = inputs
         elif name == "integer_pow" and parameters == (0,):
             results = [Constant(1, equation.outvars[0].aval.dtype)]
@@ -236,6 +234,13 @@ def _flatten(
             ]
         values.update(zip(equation.outvars, results, strict=True))
     return [read(var) for var in jaxpr.outvars]
+
+
+def _changes_nothing(equation: _Jaxpr, inputs: list[Value]) -> bool:
+    name, variables = equation.primitive.name, (*equation.invars, *equation.outvars)
+    if name == "broadcast_in_dim" and isinstance(inputs[0], Constant):
+        return True
+    return name in _IDENTITIES or (name in _SHAPING and not any(var.aval.shape for var in variables))
 
 
 def _fold_or_append(

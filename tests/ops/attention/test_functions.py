@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from benchmarks import functions as benchmark
 from jax_cluster import AttentionConfig, dot_product_attention
 from jax_cluster._ops.attention import arguments, per_logit
 from jax_cluster._ops.attention.kernel.mask import Mask
@@ -17,6 +18,7 @@ from tests.ops.attention.cases import Case
 from tests.ops.attention.functions import MASKS, FunctionCase, dropout_factors, random_case
 from tests.ops.attention.interpreter import interpreted
 from tests.ops.attention.test_compiled import tokens, training_step
+from tests.ops.matmul.test_compiled import of
 from tests.support.compiled import assert_pipelined, compiled_with_reports
 from tests.support.marks import with_slow
 
@@ -206,6 +208,16 @@ def test_a_function_may_close_over_sharded_arrays(
         expected = jax.jit(gradient)(*jax.device_put((q, gains), jax.P()))
     for ours, whole in zip(found, expected, strict=True):
         np.testing.assert_allclose(np.float32(ours), np.float32(whole), rtol=2**-7, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_the_kernel_takes_the_benchmarks_rows(monkeypatch):
+    monkeypatch.setattr(benchmark.attention, "operands", lambda shape: [of(*x) for x in shape.arrays])
+    monkeypatch.setattr(benchmark.timer, "compiled", jax.eval_shape)
+    monkeypatch.setattr(benchmark, "flex", lambda *_: None)
+    monkeypatch.setattr(benchmark, "cudnn_with_dropout", lambda shape: jax.nn.dot_product_attention)
+    for row in (row for _, rows in benchmark.TABLES.values() for row in rows):
+        assert benchmark.contenders(row, "forward")["ours"].shape == row.shape.arrays[0]
 
 
 _COMPILED = {

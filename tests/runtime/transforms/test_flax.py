@@ -10,7 +10,7 @@ import pytest
 
 import jax_cluster
 from jax_cluster import flax_attention_fn
-from jax_cluster._runtime import dispatch
+from jax_cluster._runtime import dispatch, guard
 from tests.runtime.transforms.helpers import assert_alike, normal
 
 linen, nnx = pytest.importorskip("flax.linen"), pytest.importorskip("flax.nnx")
@@ -74,10 +74,20 @@ def test_dropout_goes_to_flax_with_the_options(layer):
     with pytest.warns(jax_cluster.FallbackWarning, match="dropout"):
         got = layer(flax_attention_fn(local_window_size=1), **options)(X)
     close(got, layer(**options)(X, mask=window))
-    with pytest.raises(ValueError, match="the kernel lacks dropout"):
-        layer(flax_attention_fn(implementation="kernel"), **options)(X)
     with pytest.raises(ValueError, match="no sinks"):
         layer(flax_attention_fn(sinks=jnp.ones(4), implementation="xla"), **options)(X)
+
+
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_dropout_runs_on_the_kernel_that_is_asked_for(is_shared, monkeypatch):
+    monkeypatch.setattr(guard, "_require_gpu", lambda *_: None)
+    zeros, value = jnp.zeros((2, 64, 2, 64), jnp.bfloat16), jnp.eye(64, dtype=jnp.bfloat16)[:, None]
+    attend = functools.partial(
+        flax_attention_fn(implementation="kernel"), **DROPOUT, broadcast_dropout=is_shared
+    )
+    weights = 64 * np.float32(attend(zeros, zeros, zeros + value[None]))
+    assert set(np.unique(weights)) == {0, 2} and abs(weights.mean() - 1) < 0.1
+    assert (weights[0] == weights[1]).all() == (weights[:, :, 0] == weights[:, :, 1]).all() == is_shared
 
 
 def test_weights_are_sown():

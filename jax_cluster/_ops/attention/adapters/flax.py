@@ -13,6 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_cluster._ops.attention import arguments, reference
 from jax_cluster._ops.attention.api import dot_product_attention
+from jax_cluster._ops.attention.per_logit import SharedKey
 from jax_cluster._ops.attention.score_steps import optional_steps
 from jax_cluster._runtime.dispatch import CUDNN, PALLAS, XLA, AttentionImplementation, choose, warn_once
 
@@ -32,7 +33,8 @@ def flax_attention_fn(**options: Any) -> Callable[..., jax.Array]:
 
     The layer's own mask, bias and `is_causal` apply as well. Under `decode=True`, causal rules and windows
     follow the position that the layer's mask gives. Active dropout, `sow_weights`, custom einsums and a
-    `DotAlgorithm` go to Flax's own function, with a `FallbackWarning`.
+    `DotAlgorithm` go to Flax's own function, with a `FallbackWarning`. With `implementation="kernel"`,
+    dropout runs on the kernels.
     """
     if unknown := sorted(options.keys() - _OPTIONS):
         raise TypeError(
@@ -71,8 +73,18 @@ def flax_attention_fn(**options: Any) -> Callable[..., jax.Array]:
         merged = _merge(
             options, _flatten(bias, batch_shape), _flatten(mask, batch_shape), is_causal, *tokens[:2]
         )
+        has_dropout = not deterministic and dropout_rate > 0
+        # Programs that have dropout work with Flax's own, and must not be the first to run ours on a GPU.
+        takes_dropout = has_dropout and merged.get("implementation") == "kernel"
+        if takes_dropout:
+            merged |= {
+                "dropout_rate": dropout_rate,
+                "dropout_key": SharedKey(dropout_rng)
+                if broadcast_dropout and dropout_rng is not None
+                else dropout_rng,
+            }
         lacking = {
-            "dropout": not deterministic and dropout_rate > 0,
+            "dropout": has_dropout and not takes_dropout,
             "sow_weights": module is not None,
             "custom einsums": any(einsum is not None for einsum in einsums.values()),
             "a DotAlgorithm": isinstance(precision, lax.DotAlgorithm),
