@@ -1,10 +1,11 @@
 """Conversions and checks that the operations' arguments share."""
 
+import functools
 import math
 import numbers
 import operator
 from collections.abc import Sequence
-from typing import TypeGuard
+from typing import NoReturn, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -129,3 +130,14 @@ def is_symbolic(*sizes: int) -> bool:
 def symbolic_obstacle(*arrays: PyTree) -> str | None:
     """For the kernel of a call with these pytrees of arrays."""
     return SYMBOLIC_SIZE if any(is_symbolic(*x.shape) for x in jax.tree.leaves(arrays)) else None
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def refusing_gradient(message: str, x: jax.Array) -> jax.Array:
+    """`x`, whose derivative raises a `TypeError`."""
+    return x
+
+
+@refusing_gradient.defjvp
+def _(message: str, primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> NoReturn:
+    raise TypeError(message)

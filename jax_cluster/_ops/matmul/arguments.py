@@ -1,8 +1,7 @@
 """Checks of the products' arguments."""
 
-import functools
 from collections.abc import Callable
-from typing import NamedTuple, NoReturn, get_args
+from typing import NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,7 @@ from jax_cluster._ops.matmul import elementwise
 from jax_cluster._ops.matmul.config import MatmulConfig
 from jax_cluster._ops.matmul.operands import FLOAT8_DTYPES, Recipe
 from jax_cluster._ops.quantize.array import Factor, Quantized, as_matrices
+from jax_cluster._runtime.arguments import refusing_gradient
 from jax_cluster._runtime.dispatch import Implementation, warn_once
 
 Activation = str | Callable[[jax.Array], jax.Array] | None
@@ -152,20 +152,11 @@ def warn_of_conversion(operation: str, implementation: Implementation, **operand
 
 
 def refusing_float8_gradients(name: str, x: jax.Array) -> jax.Array:
-    return _without_gradient(name, x) if x.dtype in FLOAT8_DTYPES and isinstance(x, jax.core.Tracer) else x
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _without_gradient(name: str, x: jax.Array) -> jax.Array:
-    return x
-
-
-@_without_gradient.defjvp
-def _(name: str, primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> NoReturn:
-    raise TypeError(
-        f"{name} is {primals[0].dtype}, which has no gradient here; differentiate a bfloat16 or float16 product, "
+    message = (
+        f"{name} is {x.dtype}, which has no gradient here; differentiate a bfloat16 or float16 product, "
         f"or pass {name} through jax.lax.stop_gradient"
     )
+    return refusing_gradient(message, x) if x.dtype in FLOAT8_DTYPES and isinstance(x, jax.core.Tracer) else x
 
 
 def broadcastable(name: str, value: ArrayLike | None, shape: tuple[int, ...]) -> jax.Array | None:

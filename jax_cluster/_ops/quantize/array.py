@@ -1,16 +1,15 @@
 """`Quantized`, and the form in which the products take it."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NoReturn, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jax_cluster._runtime.arguments import as_array, cdiv, static_count
+from jax_cluster._runtime.arguments import as_array, cdiv, refusing_gradient, static_count
 from jax_cluster._runtime.promotion import standard_promotion
 from jax_cluster._runtime.types import Shape
 
@@ -126,20 +125,11 @@ def checked(name: str, x: Quantized) -> Quantized:
     x = jax.tree.map(lambda y: as_array(f"each part of {name}", y, jnp.number, "an array of numbers"), x)
     _check(x, name)
     is_traced = lambda y: isinstance(y, jax.core.Tracer) and jnp.issubdtype(y.dtype, jnp.floating)
-    return jax.tree.map(lambda y: _without_gradient(name, y) if is_traced(y) else y, x)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _without_gradient(name: str, x: jax.Array) -> jax.Array:
-    return x
-
-
-@_without_gradient.defjvp
-def _(name: str, primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> NoReturn:
-    raise TypeError(
+    message = (
         f"{name} is quantised, and so has no gradient; differentiate with respect to the other arguments, "
         "or pass it through jax.lax.stop_gradient"
     )
+    return jax.tree.map(lambda y: refusing_gradient(message, y) if is_traced(y) else y, x)
 
 
 def _axes(x: Quantized) -> Iterator[tuple[int, int, int | None]]:

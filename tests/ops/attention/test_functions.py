@@ -41,7 +41,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", with_slow(CASES, "read past the end", "three consumers", "other masks too"))
+@pytest.mark.parametrize("name", with_slow(CASES, "wide heads", "three consumers", "other masks too"))
 def test_accurate(name, implementation):
     CASES[name].check(implementation=implementation)
 
@@ -161,7 +161,7 @@ def test_dropout_depends_on_positions_and_not_on_shapes():
     np.testing.assert_array_equal(part == 0, whole[:1, :1, 23:33, :16] == 0)
 
 
-@pytest.mark.parametrize("transform", with_slow(["mesh", "vmap", "checkpoint"], "checkpoint"))
+@pytest.mark.parametrize("transform", with_slow(["mesh", "vmap", "checkpoint"], "vmap", "checkpoint"))
 def test_transforms_change_nothing(transform, kernels_run_as_their_definitions):
     case = FunctionCase(Case(B=2, T=70, N=4, K=2, H=16), "gates", "sinks", (64, 64), 0.3)
     function, first, second = case.function("kernel"), case.arguments(0), case.arguments(1)
