@@ -34,6 +34,10 @@ class Operands(NamedTuple):
     blocks: jax.Array | None = None  # bool [b, n, T / MASK_BLOCK, S / MASK_BLOCK]
     dropout_words: PyTree = ()  # int32 [b, n, T, 1] and [b, n, 1, S]
 
+    def given(self) -> dict[str, PyTree]:
+        """The fields that hold anything."""
+        return {name: x for name, x in self._asdict().items() if jax.tree.leaves(x)}
+
     def band_ends(self, options: "Options") -> tuple[int, int] | jax.Array:
         """`low` and `high`: numbers, or if the band is traced `[b]` each."""
         ends = options.band if self.band is None else self.band.T
@@ -83,7 +87,14 @@ def tuning_keys(operands: Operands, options: Options) -> list[KeyParts]:
         "deterministic": options.deterministic,
         "score_mod": options.score_mod.digest if options.score_mod else None,
         "mask_mod": options.mask_mod.digest if options.mask_mod else None,
+        "score_operands": _types_of(operands.score_operands),
+        "mask_operands": _types_of(operands.mask_operands),
+        "dropout_words": _types_of(operands.dropout_words),
         "blocks": operands.blocks,
         "dropout": options.dropout is not None,
     }
     return [key]
+
+
+def _types_of(arrays: PyTree) -> str | None:
+    return "+".join(f"{x.dtype}{list(x.shape)}" for x in arrays) or None

@@ -116,8 +116,7 @@ def _block(x: Operands, options: Options, example: jax.Array, start: jax.Array) 
     part = Operands(
         **{
             name: _slice(array, example, start, size, query_axes.get(name))
-            for name, array in x._asdict().items()
-            if array is not None
+            for name, array in x.given().items()
         }
     )
     assert part.band is not None

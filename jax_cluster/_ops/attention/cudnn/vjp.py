@@ -47,7 +47,7 @@ def _attention_jvp(
     tangents: tuple[Operands],
 ) -> tuple[_Pair, _Pair]:
     results = name_for_checkpoints(*_attention(primals[0], options, implementation))
-    varied = {name: x for name, x in tangents[0]._asdict().items() if not isinstance(x, SymbolicZero | None)}
+    varied = {name: x for name, x in tangents[0].given().items() if not isinstance(x, SymbolicZero)}
     names, (leaves, tree) = tuple(varied), jax.tree.flatten((*results, primals[0]))
 
     def push_forward(fixed: _Arrays, tangents: _Arrays) -> _Arrays:
