@@ -40,7 +40,7 @@ class Packing:
 
 
 def _running_max(x: jax.Array) -> jax.Array:
-    """Along the rows. For short ones, a reduction takes a third of the time of XLA's own."""
+    """Along the rows. For short ones XLA makes one small kernel of a reduction, and repeats `cummax` in each use."""
     if not isinstance(x.shape[1], int) or x.shape[1] > _LONGEST_REDUCED:
         return lax.cummax(x, axis=1)
     return x[:, None, :].max(axis=2, where=jnp.tri(x.shape[1], dtype=bool)[None], initial=0)

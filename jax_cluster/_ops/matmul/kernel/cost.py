@@ -80,7 +80,7 @@ class Rates:
 
 
 RATES = Rates()
-# From timing some 50 configs of quantised products on an H200.
+# For quantised products: estimates from timings on an H200, and no part of the fit.
 _WIDENED_WEIGHTS = {1: 15, 2: 20, 3: 21}  # That an SM widens in a cycle, by its number of consumers.
 _WIDENING = {"int4": 1, "uint4": 1, "float4_e2m1fn": 1.2}  # Its cost, by format. For 8 bits it is 1.25.
 _SAVED_BY_SCALING_SUMS, _SAVED_BY_POWERS = 0.25, 0.1
