@@ -17,6 +17,7 @@ from jax_cluster.primitives.smem import Ref
 ROWS = 64  # Of one warpgroup's products.
 PANEL = 64  # 16-bit columns in a swizzled row.
 STRIP = 8  # An accumulator's layout repeats after this many columns.
+Arrays = list[jax.Array]
 Layout = Any  # Pallas has no public type that covers both its named layouts and their reductions.
 MATRIX = plgpu.Layout.WGMMA
 PER_ROW, PER_COLUMN = MATRIX.reduce(1), MATRIX.reduce(0)

@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax_cluster._ops.attention.config import AttentionConfig
 from jax_cluster._ops.attention.kernel.pairs import Pairs
 from jax_cluster._ops.attention.kernel.tiles import round_up
-from jax_cluster._ops.attention.operands import Operands, Options
+from jax_cluster._ops.attention.operands import Operands, Options, per_logit_options
 from jax_cluster._pipeline.registers import PANEL, ROWS
 from jax_cluster._pipeline.roles import Registers
 from jax_cluster._pipeline.staging import Staging
@@ -61,7 +61,7 @@ def forward_plan(operands: Operands, options: Options) -> Plan:
     (B, T, N, H), (_, _, K, value_dim) = operands.query.shape, operands.value.shape
     config, limit = options.config or AttentionConfig(), target_device().shared_memory_per_block
     widths = round_up(H, PANEL), round_up(value_dim, PANEL)
-    query_tile = config.query_tile or _query_tile(operands, max(widths))
+    query_tile = config.query_tile or _query_tile(operands, options, max(widths))
     key_tile = config.key_tile or _key_tile(operands, options, max(widths), query_tile)
     steps = _longest_span(operands, options) // key_tile
     key_splits, merges_globally = config.key_splits or 1, False
@@ -103,7 +103,7 @@ def _rows_pair_up(operands: Operands, options: Options, query_tile: int) -> bool
     return sees_all and pl.cdiv(T, query_tile) % 2 == 0
 
 
-def _query_tile(operands: Operands, width: int) -> int:
+def _query_tile(operands: Operands, options: Options, width: int) -> int:
     """Narrow heads are bound by the softmax, so more consumers pay, if the options leave them the registers."""
     B, T, N, _ = operands.query.shape
     if T <= ROWS:
@@ -112,7 +112,7 @@ def _query_tile(operands: Operands, width: int) -> int:
         width > PANEL
         or operands.bias is not None
         or operands.query_segments is not None
-        or _has_functions(operands)
+        or per_logit_options(operands, options)
     ):
         return 2 * ROWS
 
@@ -122,31 +122,22 @@ def _query_tile(operands: Operands, width: int) -> int:
     return min(_NARROW_SPEEDS, key=time)
 
 
-def _has_functions(operands: Operands) -> bool:
-    return (
-        bool(operands.score_operands or operands.mask_operands or operands.dropout_words)
-        or operands.blocks is not None
-    )
-
-
 def _key_tile(operands: Operands, options: Options, width: int, query_tile: int) -> int:
     bias = operands.bias
     has_large_bias = bias is not None and 1 not in bias.shape[2:] and bias.dtype.itemsize != 2
-    positions = options.score_mod.are_positions if options.score_mod else ()
-    loaded = [
-        x
-        for x, is_position in zip(operands.score_operands, positions, strict=True)
-        if x.shape[3] != 1 and not is_position
-    ]
-    has_many_vectors = len(loaded) + (bias is not None) + (options.dropout is not None) > 1
     lacks_registers = (
-        has_many_vectors
-        or any(1 not in x.shape[2:] for x in loaded)
-        or width > 128
-        or query_tile == 256
-        or has_large_bias
+        width > 128 or query_tile == 256 or has_large_bias or _loads_many_columns(operands, options)
     )
     return 64 if lacks_registers or operands.key.shape[1] <= 64 else 128
+
+
+def _loads_many_columns(operands: Operands, options: Options) -> bool:
+    """Whether a step holds a matrix of the `score_mod`, or more than one array that varies along the keys."""
+    positions = options.score_mod.are_positions if options.score_mod else ()
+    pairs = zip(operands.score_operands, positions, strict=True)
+    loaded = [x for x, is_position in pairs if x.shape[3] != 1 and not is_position]
+    count = len(loaded) + (operands.bias is not None) + (options.dropout is not None)
+    return count > 1 or any(x.shape[2] != 1 for x in loaded)
 
 
 def _longest_span(operands: Operands, options: Options) -> int:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_cluster._ops.attention import reference
 from jax_cluster._ops.attention.kernel import fields
 from jax_cluster._ops.attention.kernel.fields import Field
 from jax_cluster._ops.attention.kernel.tiling import Place, Tiling
@@ -76,7 +77,7 @@ class Scoring:
     @staticmethod
     def dropped(weights: jax.Array, kept: jax.Array | None) -> jax.Array:
         """Without the barrier, LLVM would round first, and then take each pair apart to drop one."""
-        return weights if kept is None else lax.optimization_barrier(jnp.where(kept, weights, 0.0))
+        return weights if kept is None else lax.optimization_barrier(reference.dropped(weights, kept))
 
     def made_up(self, x: jax.Array) -> jax.Array:
         """`x`, which is linear in the kept weights, with dropout's factor."""

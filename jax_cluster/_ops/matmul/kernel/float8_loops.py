@@ -16,13 +16,19 @@ from jax_cluster._ops.matmul.kernel import factors
 from jax_cluster._ops.matmul.kernel.plan import Plan
 from jax_cluster._ops.matmul.kernel.step_scales import Part, Scales
 from jax_cluster._pipeline.pipeline import Pipeline
-from jax_cluster._pipeline.registers import PANEL, ROWS, across, split_columns, with_accumulators, zeros
+from jax_cluster._pipeline.registers import (
+    PANEL,
+    ROWS,
+    Arrays,
+    across,
+    split_columns,
+    with_accumulators,
+    zeros,
+)
 from jax_cluster._pipeline.roles import WARPGROUP
 from jax_cluster.primitives import ptx
 from jax_cluster.primitives.scalar import Index
 from jax_cluster.primitives.smem import Ref
-
-Arrays = list[jax.Array]
 
 
 def transposed_sums(

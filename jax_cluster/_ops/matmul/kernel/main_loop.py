@@ -17,12 +17,11 @@ from jax_cluster._ops.matmul.kernel.step_scales import Scales
 from jax_cluster._ops.matmul.kernel.widening_loop import widened_sums
 from jax_cluster._pipeline.formats import Slots
 from jax_cluster._pipeline.pipeline import Pipeline
-from jax_cluster._pipeline.registers import PANEL
+from jax_cluster._pipeline.registers import PANEL, Arrays
 from jax_cluster._pipeline.roles import WARPGROUP
 from jax_cluster.primitives.scalar import Index, opaque_zero
 from jax_cluster.primitives.smem import Ref
 
-Arrays = list[jax.Array]
 Sums = Sequence[Arrays]  # By panel, then by branch: float32 [64 columns, rows], or its transpose if upright.
 Overlapped = Callable[[], Arrays | None]  # A part of the epilogue that overlaps the main loop.
 RowCount = Callable[[Arrays], jax.Array]  # A tile's rows, from what the overlapped functions have returned.

@@ -20,12 +20,11 @@ from jax_cluster._ops.matmul.kernel.step_scales import Part, Scales, StepPowers
 from jax_cluster._pipeline.code_loads import CodeLoad
 from jax_cluster._pipeline.codes import Codes
 from jax_cluster._pipeline.pipeline import Pipeline
-from jax_cluster._pipeline.registers import PANEL, across, with_accumulators, zeros
+from jax_cluster._pipeline.registers import PANEL, Arrays, across, with_accumulators, zeros
 from jax_cluster.primitives import ptx
 from jax_cluster.primitives.scalar import Index
 from jax_cluster.primitives.smem import Ref
 
-Arrays = list[jax.Array]
 _LEAST_UNIT = 2.0**-16  # By which the sums may be too small until the end.
 
 
