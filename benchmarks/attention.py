@@ -36,21 +36,22 @@ class Shape:
     K: int | None = None
     S: int | None = None
     window: int | None = None
+    V: int | None = None  # The values' head dimension.
 
     def __str__(self) -> str:
-        sizes = [f"{name}{size}" for name in "BTSNKH" if (size := getattr(self, name))]
+        sizes = [f"{name}{size}" for name in "BTSNKHV" if (size := getattr(self, name))]
         return " ".join(sizes + ["causal"] * self.causal + [f"window {self.window}"] * bool(self.window))
 
     @property
     def arrays(self) -> list[tuple[int, ...]]:
         """Query, key, value and the output's cotangent."""
         queries, keys = (self.B, self.T, self.N, self.H), (self.B, self.S or self.T, self.K or self.N, self.H)
-        return [queries, keys, keys, queries]
+        return [queries, keys, *((*x[:3], self.V or self.H) for x in (keys, queries))]
 
     @property
     def flops(self) -> int:
         keys = self.window or (self.S or self.T) // (2 if self.causal else 1)
-        return 4 * self.B * self.T * keys * self.N * self.H
+        return 2 * self.B * self.T * keys * self.N * (self.H + (self.V or self.H))
 
 
 LLAMA = Shape(2, 8192, 32, 128, causal=True, K=8)

@@ -6,15 +6,17 @@ import jax
 
 from jax_cluster._cache import pools
 from jax_cluster._runtime.transforms.signature import ArrayAxes, CacheAxis, per_example
+from jax_cluster._runtime.types import PyTree
 
 
 def repeated[Arrays: NamedTuple](operands: Arrays, *, keep_shared: bool) -> Arrays:
     """With every batch axis as long as the first operand's. With `keep_shared`, those of size 1 may stay."""
-    batched = {
-        name: per_example(x, operands[0].shape[0], keep_shared=keep_shared and name not in ("key", "value"))
-        for name, x in operands._asdict().items()
-        if x is not None and name not in ("k", "v")
-    }
+
+    def repeat(name: str, arrays: PyTree) -> PyTree:
+        stays = keep_shared and name not in ("key", "value")
+        return jax.tree.map(lambda x: per_example(x, operands[0].shape[0], keep_shared=stays), arrays)
+
+    batched = {name: repeat(name, x) for name, x in operands._asdict().items() if name not in ("k", "v")}
     return operands._replace(**batched)
 
 

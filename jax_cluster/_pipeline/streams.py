@@ -8,13 +8,11 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_cluster._pipeline.formats import Box, Slots, TileFormat
-from jax_cluster._runtime.transforms.signature import per_example
-from jax_cluster.primitives.ptx import async_proxy_fence
+from jax_cluster.primitives import ptx
 from jax_cluster.primitives.scalar import Index, unsigned_divmod
 from jax_cluster.primitives.smem import Ref
 
@@ -66,7 +64,7 @@ class Stream:
     def load(self, corner: Corner, slots: Slots, slot: Index, arrived: Ref) -> None:
         """Starts loading a tile. `arrived` is a `barrier_for` this stream, and perhaps others."""
         if self.is_read_by_threads:
-            async_proxy_fence()
+            ptx.async_proxy_fence()
         for number, box in enumerate(self.format.boxes):
             source, destination = self.source(corner, number), self.format.place_of(box, slots, slot)
             plgpu.copy_gmem_to_smem(source, destination, arrived, collective_axes=self.multicast)
@@ -97,34 +95,29 @@ class PairedStream(Stream):
 class ClearedStream(Stream):
     """A `[batch, row, ...]` array, read as if it held zeros past each example's length.
 
-    A weight of zero does not cancel a NaN, so the one tile that straddles a length is read from a cleared copy.
-    Tiles wholly past the length are read from there too, and must be masked.
+    A weight of zero does not cancel a NaN. So a `Pipeline` has the producer `clear` the one tile that straddles a
+    length, once it has landed. The format is `Panels` of 16-bit numbers.
     """
 
     lengths: Ref
-    last_tiles: Ref
-    tile_rows: int = dataclasses.field(metadata=_STATIC)
 
-    @classmethod
-    def of(cls, dense: Stream, lengths: jax.Array, tile_rows: int) -> "ClearedStream":
-        array, (batch,) = dense.array, dense.batch_shape
-        count = len(array) if len(lengths) == 1 else batch
-        lengths = per_example(lengths, count)
-        rows = (lengths // tile_rows * tile_rows)[:, None] + jnp.arange(min(tile_rows, array.shape[1]))
-        examples = jnp.arange(count)[:, None] // (count // len(array))
-        is_live = jnp.expand_dims(rows < lengths[:, None], range(2, array.ndim))
-        last_tiles = jnp.where(is_live, array.at[examples, rows].get(mode="clip"), 0)
-        return cls(**vars(dense), lengths=lengths, last_tiles=last_tiles, tile_rows=tile_rows)
-
-    def load(self, corner: Corner, slots: Slots, slot: Index, arrived: Ref) -> None:
+    def source(self, corner: Corner, number: int) -> Ref:
+        """A tile wholly past the length comes from past the array's edge."""
         batch_index, row, *rest = corner
-        end = row + self.tile_rows
-        cleared = dataclasses.replace(self, array=self.last_tiles)
-        lax.cond(
-            end <= self.lengths[broadcast_index(self.lengths, batch_index, *self.batch_shape)],
-            lambda: Stream.load(self, corner, slots, slot, arrived),
-            lambda: Stream.load(cleared, (batch_index, 0, *rest), slots, slot, arrived),
-        )
+        row = jnp.where(self._live_rows(corner) > 0, row, self.array.shape[1])
+        return super().source((batch_index, row, *rest), number)
+
+    def straddles(self, corner: Corner) -> jax.Array:
+        live = self._live_rows(corner)
+        return (live > 0) & (live < max(box.start[0] + box.shape[0] for box in self.format.boxes))
+
+    def clear(self, corner: Corner, slots: Slots, slot: Index) -> None:
+        live = self._live_rows(corner)
+        for box in self.format.boxes:
+            ptx.clear_rows(self.format.place_of(box, slots, slot), jnp.maximum(live - box.start[0], 0))
+
+    def _live_rows(self, corner: Corner) -> jax.Array:
+        return self.lengths[broadcast_index(self.lengths, corner[0], *self.batch_shape)] - corner[1]
 
 
 def arrivals(streams: Sequence[Stream]) -> int:

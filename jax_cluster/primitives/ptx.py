@@ -128,6 +128,45 @@ def store_entries(destination: Ref, rows: jax.Array, value: jax.Array) -> None:
     store_singles(destination, rows, value)
 
 
+def load_rows(source: Ref, rows: jax.Array, column: Index, width: int) -> jax.Array:
+    """`source[rows, column : column + width]` from 32-bit numbers in global memory, in the WGMMA layout.
+
+    `rows` is as in `store_rows`, and nothing may overhang. A source with one column gives it `width` times.
+    """
+    matrix, is_vector = plgpu.Layout.WGMMA, source.shape[1] == 1
+
+    @plgpu.inline_mgpu(
+        arg_types=(_only_read(), matrix, plgpu.Layout.WG_SPLAT),
+        return_type=plgpu.ShapeDtypeStruct((64, width), jnp.dtype(jnp.int32), matrix),
+    )
+    def load_pairs(
+        _: object, ref: ir.Value, rows: mgpu.FragmentedArray, column: mgpu.FragmentedArray
+    ) -> mgpu.FragmentedArray:
+        i32, origin = ir.IntegerType.get_signless(32), mosaic.memref_ptr(ref)
+        if not is_vector:
+            lane = arith.andi(mosaic.thread_idx(), mgpu.c(3, i32))
+            first = arith.addi(column.registers.item(), arith.muli(lane, mgpu.c(2, i32)))
+            origin = mosaic.getelementptr(origin, [first], i32)
+        addresses = [_own_row(origin, row, 4 * source.shape[1])[0] for row in rows.registers.flat]
+        result = mgpu.FragmentedArray.splat(mgpu.c(0, i32), (64, width), rows.layout, is_signed=True)
+        for number in range(result.registers.size):
+            strip, lower = divmod(number, 2)  # A thread holds two rows, 8 apart.
+            text = f"ld.global.nc.b64 $0, [$1 + {32 * strip}];"
+            if is_vector:
+                text = "{ .reg .b32 x; ld.global.nc.b32 x, [$1]; mov.b64 $0, {x, x}; }"
+            pair = mosaic.inline_ptx(text, addresses[lower], result_types=ir.IntegerType.get_signless(64))
+            result.registers.flat[number] = mosaic.bitcast(pair, ir.VectorType.get((2,), i32))
+        return result
+
+    return jax.lax.bitcast_convert_type(load_pairs(source, rows, jnp.int32(column)), source.dtype)
+
+
+def _only_read() -> plgpu.RefType:
+    """From jax 0.12 a kernel's inputs must be declared so."""
+    flags: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
+    return plgpu.RefType(**flags)
+
+
 def store_records(destination: Ref, rows: jax.Array, *columns: jax.Array) -> None:
     """`destination[rows, i] = columns[i]`, from int32 vectors with an entry a thread. Negative rows are dropped.
 
@@ -189,6 +228,28 @@ def store_operand(destination: Ref, value: jax.Array) -> None:
     store_matrices(destination, value)
 
 
+def clear_rows(panel: Ref, first: jax.Array) -> None:
+    """In one warp, `panel[first:] = 0` for a 16-bit `swizzled_smem` panel. The swizzle keeps a row's bytes in it."""
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType((plgpu.SwizzleTransform(128),)), plgpu.Layout.WG_SPLAT))
+    def clear(_: object, ref: ir.Value, first: mgpu.FragmentedArray) -> None:
+        i32 = ir.IntegerType.get_signless(32)
+        lane = arith.andi(mosaic.thread_idx(), mgpu.c(31, i32))
+        mosaic.inline_ptx(
+            f"""{{ .reg .b32 at, end; .reg .pred more;
+            mad.lo.u32 at, $1, 128, $0; mad.lo.u32 at, $2, 16, at; add.u32 end, $0, {128 * panel.shape[0]};
+            AGAIN: setp.lt.u32 more, at, end;
+            @more st.shared.v4.b32 [at], {{0, 0, 0, 0}}; add.u32 at, at, 512;
+            vote.sync.any.pred more, more, 0xffffffff; @more bra AGAIN; }}""",
+            llvm.ptrtoint(i32, mosaic.memref_ptr(ref)),
+            first.registers.item(),
+            lane,
+            convergent=True,
+        )
+
+    clear(panel, first)
+
+
 GATHERED_ROWS = 16  # At a time: each thread of a warpgroup copies 16 bytes.
 
 
@@ -199,10 +260,7 @@ def start_gather(destination: Ref, rows: Ref, sources: Ref, first: Index, column
     """
     (height, _), (_, width), (count,) = destination.shape, rows.shape, sources.shape
     splat = plgpu.Layout.WG_SPLAT
-    # From jax 0.12 a kernel's inputs must be declared read-only.
-    flags: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
-    only_read = plgpu.RefType(**flags)
-    refs = plgpu.RefType((plgpu.SwizzleTransform(128),)), only_read, only_read
+    refs = plgpu.RefType((plgpu.SwizzleTransform(128),)), _only_read(), _only_read()
 
     @plgpu.inline_mgpu(arg_types=(*refs, splat, splat))
     def gather(

@@ -115,7 +115,7 @@ def test_a_table_deals_uneven_work_on_cleared_tiles():
     is_live = (np.arange(T) < lengths[:, None])[:, :, None, None]
 
     def run(x, lengths, vector):
-        stream = ClearedStream.of(tokens(x), lengths, ROWS)
+        stream = ClearedStream(**vars(tokens(x)), lengths=lengths)
         return add_vector(stream, vector, WorkTable.of(Work, fields, np.array([3, 1])))
 
     check(run, np.where(is_live, X, BF16.type(np.nan)), lengths, VECTOR, tiles=X * is_live)

@@ -46,6 +46,16 @@ def _store_rows(destination, rows, column, value):
                 pl.when(column == first)(lambda: where.set(value[i, :width]))
 
 
+def _load_rows(source, rows, column, width):
+    """Whatever overhangs is NaN, or the lowest integer."""
+    columns = (column + jnp.arange(width)) * (source.shape[1] > 1)
+    return source[...].at[rows[:, :1], columns].get(mode="fill", wrap_negative_indices=False)
+
+
+def _clear_rows(panel, first):
+    panel[...] = jnp.where(jnp.arange(panel.shape[0])[:, None] < first, panel[...], 0)
+
+
 def _store_records(destination, rows, *columns):
     records = jnp.stack(columns, axis=1)
     pl.loop(0, (rows >= 0).sum())(lambda i: destination.at[rows[i], : len(columns)].set(records[i]))
@@ -67,6 +77,8 @@ def _halved_powers(*args, of_part=StepPowers.of_part):
 
 _INLINE_PTX = {
     "start_gather": _gather,
+    "clear_rows": _clear_rows,
+    "load_rows": _load_rows,
     "store_rows": _store_rows,
     "store_records": _store_records,
     "store_entries": lambda destination, rows, value: _store_rows(destination, rows, 0, value),

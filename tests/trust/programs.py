@@ -335,6 +335,7 @@ def every_kernel():
         "paged-drafts": Decode(decode(tokens=9, mask="tree", dim=80, heads=6)),
         "paged-latent": Decode(latent(), step=True),
         "paged-latent-int8": Decode(latent(cache_dtype=jnp.int8)),
+        "paged-functions": Decode(mixed(score_mod="tables", mask_mod="documents")),
         "paged-h512": Decode(decode(dim=512, tokens=20)),
         "im2col": Im2col(im2col_cases.Case((2, 19, 23, 64), (3, 3), padding="SAME")),
     }

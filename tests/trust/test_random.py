@@ -30,6 +30,11 @@ FAMILIES = {  # How to make a program, how many programs, and how many draws of 
     "quantized": (lambda seed: Drawn(quantized_cases.random_case(seed)), 32, 3),
     "decode": (lambda seed: Decode(decode_tests.random_case(seed), step=seed % 3 == 0), 50, 14),
     "paged": (lambda seed: Decode(decode_cases.random_paged_case(seed), step=seed % 3 == 0), 30, 8),
+    "paged_functions": (
+        lambda seed: Decode(decode_cases.random_function_case(seed), step=seed % 3 == 0),
+        16,
+        4,
+    ),
     "im2col": (lambda seed: Im2col(im2col_cases.random_case(seed)), 12, 15),
 }
 

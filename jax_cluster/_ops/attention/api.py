@@ -6,13 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_cluster._ops.attention import arguments, per_logit, vjp
+from jax_cluster._ops.attention import arguments, mods, per_logit, vjp
 from jax_cluster._ops.attention.config import AttentionConfig
 from jax_cluster._ops.attention.cudnn import limits as cudnn_limits
 from jax_cluster._ops.attention.cudnn import vjp as cudnn_vjp
 from jax_cluster._ops.attention.operands import Operands, Options
-from jax_cluster._runtime import hardware
-from jax_cluster._runtime.dispatch import CUDNN, PALLAS, XLA, AttentionImplementation, choose, warn_once
+from jax_cluster._runtime.dispatch import CUDNN, PALLAS, XLA, AttentionImplementation, choose
 from jax_cluster._runtime.guard import guarded
 
 
@@ -34,8 +33,8 @@ def dot_product_attention(
     kv_segment_ids: ArrayLike | None = None,
     logits_soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
-    score_mod: per_logit.Function | None = None,
-    mask_mod: per_logit.Function | None = None,
+    score_mod: mods.Function | None = None,
+    mask_mod: mods.Function | None = None,
     block_mask: ArrayLike | None = None,
     block_size: int | tuple[int, int] = 128,
     dropout_rate: float = 0.0,
@@ -98,26 +97,17 @@ def dot_product_attention(
         deterministic_gradients=deterministic_gradients,
         config=config,
     )
-    call = per_logit.Call(operands, options, query_offset)
-    call.add_score_mod(score_mod)
-    call.add_mask_mod(mask_mod)
-    call.add_block_mask(block_mask, block_size)
-    call.add_dropout(dropout_rate, dropout_key)
-    _report_whole_arrays(call.causes, implementation)
-    return arguments.as_returned(
-        *_attend(call.operands, call.options, implementation), query, return_residual
+    operands, options = per_logit.Call(operands, options, query_offset).with_options(
+        "dot_product_attention",
+        implementation,
+        score_mod=score_mod,
+        mask_mod=mask_mod,
+        block_mask=block_mask,
+        block_size=block_size,
+        dropout_rate=dropout_rate,
+        dropout_key=dropout_key,
     )
-
-
-def _report_whole_arrays(causes: list[str], implementation: AttentionImplementation) -> None:
-    for cause in causes:
-        if implementation == "kernel":
-            raise ValueError(
-                f'dot_product_attention cannot run with implementation="kernel": {cause}. '
-                "With implementation=None it is evaluated into an array of T x S."
-            )
-        if implementation is None and hardware.device_info().compute_capability:
-            warn_once(f"jax_cluster.dot_product_attention makes an array of T x S: {cause}.")
+    return arguments.as_returned(*_attend(operands, options, implementation), query, return_residual)
 
 
 def _attend(

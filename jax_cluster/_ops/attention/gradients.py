@@ -26,15 +26,10 @@ class Wanted:
 
     bias: bool = False
     scale: bool = False
-    score_operands: tuple[int, ...] = ()
-
-    def by_keys(self, x: Operands) -> list[int]:
-        """The score operands whose gradients are sums over queries, like the bias's."""
-        return [i for i in self.score_operands if x.score_operands[i].shape[3] != 1]
-
-    def by_rows(self, x: Operands) -> list[int]:
-        """Those that are the same for all keys, whose gradients are made like the scale's."""
-        return [i for i in self.score_operands if x.score_operands[i].shape[3] == 1]
+    by_keys: tuple[
+        int, ...
+    ] = ()  # The score operands whose gradients are sums over queries, like the bias's.
+    by_rows: tuple[int, ...] = ()  # Those that are the same for all keys. Theirs are made like the scale's.
 
 
 class BackwardOperands(NamedTuple):
@@ -98,7 +93,7 @@ def key_sums(x: BackwardOperands, options: Options, wanted: Wanted) -> KeySums:
         return output if options.dropout is None else output * options.dropout.factor
 
     inputs = {"query": primal.query, "key": primal.key, "bias": primal.bias}
-    by_keys = {i: primal.score_operands[i] for i in wanted.by_keys(primal)}
+    by_keys = {i: primal.score_operands[i] for i in wanted.by_keys}
     scores, pull_back_scores = jax.vjp(lambda inputs, own: scores_of(own, **inputs), inputs, by_keys)
     probabilities = reference.exponentials(scores, x.statistics.row_max, unit)
     probabilities *= x.statistics.normaliser(unit, reference.sinks_of(primal))[..., None]
@@ -107,7 +102,7 @@ def key_sums(x: BackwardOperands, options: Options, wanted: Wanted) -> KeySums:
     d, d_by_keys = pull_back_scores(d_logits * unit)
     slope = lambda function, at: jax.jvp(function, (at,), (jnp.ones_like(at),))[1] * unit
     slopes = [slope(lambda y: scores_of({}, scale=y), primal.scale)] if wanted.scale else []
-    slopes += [slope(lambda y: scores_of({i: y}), primal.score_operands[i]) for i in wanted.by_rows(primal)]
+    slopes += [slope(lambda y: scores_of({i: y}), primal.score_operands[i]) for i in wanted.by_rows]
     sums = [term.sum(axis=-1) for y in slopes for term in (d_logits * y, probabilities * y, d_logits)]
     return KeySums(
         d["query"],

@@ -16,7 +16,11 @@ import numpy as np
 from jax.extend import core
 
 from jax_cluster._ops.matmul.elementwise import Elementwise, NotFusable, applied, flattened
+from jax_cluster._runtime import hardware
+from jax_cluster._runtime.dispatch import warn_once
 from jax_cluster._runtime.transforms.sharding import varying_alike
+
+Function = Callable[..., jax.Array]
 
 _INDICES = frozenset(range(4))  # A logit's axes.
 _QUERY, _KEY, _SCORE = 2, 3, 4
@@ -88,8 +92,10 @@ def over_logits(function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.A
     return jax.vmap(rest, axes)(*inner) if 0 in axes else rest(*inner)[None]
 
 
-def trace(name: str, function: Callable[..., jax.Array], indices: Sequence[jax.Array]) -> Traced:
-    """`indices` are b, n, q and k, as arrays that broadcast to the logits."""
+def trace(
+    name: str, function: Function, indices: Sequence[jax.Array], of_keys: Sequence[jax.Array] | None = None
+) -> Traced:
+    """`indices` are b, n, q and k, as arrays that broadcast to the logits. A value of k without q takes `of_keys`."""
     graph = _Graph(name, function)
     try:
         parts = graph.divided(lambda needs: _SCORE in needs or needs >= {_QUERY, _KEY})
@@ -103,7 +109,19 @@ def trace(name: str, function: Callable[..., jax.Array], indices: Sequence[jax.A
         except NotFusable as error:
             raise ValueError(f"{name} must be elementwise in the score, but it {error}") from None
         mod = parts.mod()
-    return Traced(mod, tuple(graph.evaluate(var, indices) for var in parts.operands), cause)
+    own = lambda var: of_keys if of_keys and graph.needs(var) & {_QUERY, _KEY} == {_KEY} else indices
+    return Traced(mod, tuple(graph.evaluate(var, own(var)) for var in parts.operands), cause)
+
+
+def report_whole_array(operation: str, cause: str, implementation: str | None) -> None:
+    """For an array as large as the logits, where the user gave none."""
+    if implementation == "kernel":
+        raise ValueError(
+            f'{operation} cannot run with implementation="kernel": {cause}. '
+            "With implementation=None it is evaluated into an array of T x S."
+        )
+    if implementation is None and hardware.device_info().compute_capability:
+        warn_once(f"jax_cluster.{operation} makes an array of T x S: {cause}.")
 
 
 class _Graph:
@@ -153,7 +171,7 @@ class _Graph:
         equations = [x for x in self.jaxpr.eqns if self.needs(*x.invars) <= self.needs(var)]
         part = _function_of([*self.jaxpr.constvars, *self.jaxpr.invars[-4:]], equations, var)
         part = functools.partial(part, *self.closed.consts)
-        nothing = jnp.zeros((1, 1, 1, 1), jnp.int32)
+        nothing = jnp.zeros((1,) * indices[0].ndim, jnp.int32)
         return over_logits(part, *(x if i in self.needs(var) else nothing for i, x in enumerate(indices)))
 
 

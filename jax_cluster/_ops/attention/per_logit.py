@@ -2,7 +2,6 @@
 
 import dataclasses
 import numbers
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -11,11 +10,11 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_cluster._ops.attention import dropout, mods
+from jax_cluster._ops.attention.mods import Function
 from jax_cluster._ops.attention.operands import MASK_BLOCK, Operands, Options
 from jax_cluster._runtime.arguments import as_array, cdiv, is_static, saturated_int32
 from jax_cluster._runtime.promotion import standard_promotion
-
-Function = Callable[..., jax.Array]
+from jax_cluster._runtime.transforms.sharding import replicated
 
 
 class SharedKey(NamedTuple):
@@ -24,19 +23,49 @@ class SharedKey(NamedTuple):
     key: jax.Array
 
 
-class Call:
-    """`causes` say why the call has arrays as large as the logits, where the user gave none."""
+class Shard(NamedTuple):
+    """A device's place in a ring."""
 
-    def __init__(self, operands: Operands, options: Options, query_offset: ArrayLike | None) -> None:
-        self.operands, self.options, self.causes = operands, options, list[str]()
+    rows: jax.Array  # Of its queries, in the whole sequence.
+    devices: int
+    granule: int  # Queries and keys are cut at its multiples.
+
+
+class Call:
+    def __init__(
+        self, operands: Operands, options: Options, query_offset: ArrayLike | None, shard: Shard | None = None
+    ) -> None:
+        self.operands, self.options, self._shard = operands, options, shard
         (B, T, N, _), S = operands.query.shape, operands.key.shape[1]
-        self._shape, self._offset = (B, N, T, S), query_offset
+        self._shape, self._offset = (B, N, T, S * (shard.devices if shard else 1)), query_offset
+        self._causes = list[str]()  # Of arrays as large as the logits, where the user gave none.
+
+    def with_options(
+        self,
+        operation: str,
+        implementation: str | None,
+        /,
+        *,
+        score_mod: Function | None = None,
+        mask_mod: Function | None = None,
+        block_mask: ArrayLike | None = None,
+        block_size: int | tuple[int, int] = 128,
+        dropout_rate: float = 0.0,
+        dropout_key: jax.Array | SharedKey | None = None,
+    ) -> tuple[Operands, Options]:
+        self.add_score_mod(score_mod)
+        self.add_mask_mod(mask_mod)
+        self.add_block_mask(block_mask, block_size)
+        self.add_dropout(dropout_rate, dropout_key)
+        for cause in self._causes:
+            mods.report_whole_array(operation, cause, implementation)
+        return self.operands, self.options
 
     @standard_promotion()
     def add_score_mod(self, function: Function | None) -> None:
         if function is not None:
             mod, operands, cause = mods.trace("score_mod", function, self._indices())
-            self.causes += [cause] if cause and not mod.obstacle else []
+            self._causes += [cause] if cause and not mod.obstacle else []
             self._update({"score_mod": mod}, score_operands=operands)
 
     @standard_promotion()
@@ -64,13 +93,18 @@ class Call:
                 f"with block_size {sizes}, block_mask must broadcast to {whole}; got {blocks.shape}"
             )
         blocks = jnp.broadcast_to(blocks.reshape(shape), (*shape[:2], *whole[2:]))
-        unit = MASK_BLOCK if all(size % MASK_BLOCK == 0 for size in sizes) else 1
+        cause = None
+        if any(size % MASK_BLOCK for size in sizes):
+            cause = f"block_size is {sizes}, not multiples of {MASK_BLOCK}"
+        elif self._shard and self._shard.granule % MASK_BLOCK:
+            cause = f"block_mask is given, and the ring's parts are not multiples of {MASK_BLOCK} tokens"
+        unit = 1 if cause else MASK_BLOCK
         for axis, size in enumerate(sizes, 2):
             blocks = blocks.take(jnp.arange(cdiv(self._shape[axis], unit)) * unit // size, axis)
-        if unit == MASK_BLOCK:
-            self._update({}, blocks=blocks)
+        if cause:
+            self._add_mask(blocks, cause)
         else:
-            self._add_mask(blocks, f"block_size is {sizes}, not multiples of {MASK_BLOCK}")
+            self._update({}, blocks=blocks)
 
     @standard_promotion()
     def add_dropout(self, rate: float, key: jax.Array | SharedKey | None) -> None:
@@ -99,10 +133,11 @@ class Call:
         offset = (
             0 if self._offset is None else saturated_int32("query_offset", self._offset).reshape(-1, 1, 1, 1)
         )
-        return [b, n, q + offset, k]
+        q = self._shard.rows.reshape(q.shape) if self._shard else q
+        return [b, n, q + replicated(offset), k]
 
     def _add_mask(self, mask: jax.Array, cause: str) -> None:
-        self.causes.append(cause)
+        self._causes.append(cause)
         self._update({}, mask=mask if self.operands.mask is None else mask & self.operands.mask)
 
     def _update(self, options: dict[str, object], **operands: object) -> None:

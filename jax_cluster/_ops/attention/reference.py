@@ -69,17 +69,17 @@ def scores(x: Operands, options: Options) -> jax.Array:
     key = jnp.broadcast_to(zero_past(x.key, x.key_lengths), (B, S, K, H))
     products = jnp.einsum("btkgh,bskh->bkgts", query, key, preferred_element_type=wide).reshape(B, N, T, S)
     visible = visibility(x, options)
-    modified = (
-        functools.partial(_modified, options.score_mod, x.score_operands, visible)
+    modify = (
+        functools.partial(modified, options.score_mod, x.score_operands, visible)
         if options.score_mod
         else None
     )
-    mod = None if modified is None else Modify(modified)
+    mod = None if modify is None else Modify(modify)
     steps = score_steps(options, None if x.scale is None else x.scale[:, None, None, None], x.bias, mod)
     return jnp.where(visible, Scores(steps, products).array, -jnp.inf)
 
 
-def _modified(mod: Mod, operands: Sequence[jax.Array], visible: jax.Array, logits: jax.Array) -> jax.Array:
+def modified(mod: Mod, operands: Sequence[jax.Array], visible: jax.Array, logits: jax.Array) -> jax.Array:
     """Where a key is hidden, the function may be NaN or have no derivative. Nothing flows through there."""
     arguments = logits.astype(jnp.float32), *operands
     counts = visible & (mod(*lax.stop_gradient(arguments)) != -jnp.inf)

@@ -62,8 +62,11 @@ def save(primals: Operands, results: Results) -> tuple[tuple[jax.Array, jax.Arra
     """What a forward rule returns."""
     output, (residual, statistics) = name_for_checkpoints(results.output, results[1:])
     is_wanted = lambda x: isinstance(x, CustomVJPPrimal) and x.perturbed
-    operands = tuple(i for i, x in enumerate(primals.score_operands) if is_wanted(x) and _is_float(x))
-    wanted = Wanted(is_wanted(primals.bias), is_wanted(primals.scale), operands)
+    keys = {
+        i: x.value.shape[3] for i, x in enumerate(primals.score_operands) if is_wanted(x) and _is_float(x)
+    }
+    by_keys, by_rows = tuple(i for i in keys if keys[i] != 1), tuple(i for i in keys if keys[i] == 1)
+    wanted = Wanted(is_wanted(primals.bias), is_wanted(primals.scale), by_keys, by_rows)
     return (output, residual), Saved(custom_vjp_primal_tree_values(primals), output, statistics, wanted)
 
 
@@ -92,7 +95,7 @@ def key_sums(x: BackwardOperands, options: Options, wanted: Wanted) -> KeySums:
 def all_gradients(x: BackwardOperands, sums: KeySums, options: Options, wanted: Wanted) -> Operands:
     """From the sums over all of the keys."""
     row_bias = x.primal.bias if wanted.bias and sums.bias is None else None
-    by_keys, by_rows = wanted.by_keys(x.primal), wanted.by_rows(x.primal)
+    by_keys, by_rows = wanted.by_keys, wanted.by_rows
     row_operands = tuple(x.primal.score_operands[i] for i in by_rows)
     rows = RowOperands(
         x.statistics, sums.delta, x.d_residual, sums.scale_sums, x.primal.sinks, row_bias, row_operands
@@ -219,6 +222,6 @@ def _backward_launch(wanted: Wanted) -> Launch:
         per_example=(
             *per_example,
             *["bias"] * wanted.bias,
-            *["score_operands"] * bool(wanted.score_operands),
+            *["score_operands"] * bool(wanted.by_keys or wanted.by_rows),
         ),
     )

@@ -9,7 +9,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_cluster._cache import arguments as cache_arguments
 from jax_cluster._cache.kv_cache import KVCache, geometry_of, scales_of
+from jax_cluster._ops.attention.mods import Function
 from jax_cluster._ops.decode import arguments, launch
+from jax_cluster._ops.decode.functions import with_functions
 from jax_cluster._ops.decode.operands import Operands, Options, Results
 from jax_cluster._runtime.arguments import integers, per_sequence, real_scalar, static_count
 from jax_cluster._runtime.dispatch import Implementation
@@ -32,6 +34,8 @@ def decode_attention(
     local_window_size: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
     logits_soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
+    score_mod: Function | None = None,
+    mask_mod: Function | None = None,
     out_dtype: DTypeLike | None = None,
     out_scale: ArrayLike | None = None,
     return_residual: bool = False,
@@ -55,6 +59,8 @@ def decode_attention(
       local_window_size: w or `(w, 0)`; a query sees its own position and the w before it.
       logits_soft_cap: c, for `c * tanh(logits / c)`.
       sinks: `[N]`, one more logit per head in the softmax's denominator.
+      score_mod, mask_mod: as in `dot_product_attention`. `b` is the sequence, and `q` and `k` are slots, or for
+        the tokens of a `draft_mask` their positions in the tree.
       out_dtype: by default the query's.
       out_scale: a float8_e4m3fn output is divided by it, and saturates.
       return_residual: also return the float32 log-sum-exp, with the query's shape less its last axis.
@@ -84,6 +90,9 @@ def decode_attention(
         out_scale=out_scale,
         num_splits=num_splits,
     )
+    operands, options = with_functions(
+        operands, options, implementation, score_mod=score_mod, mask_mod=mask_mod
+    )
     return _attention_of(launch.decode(options, implementation, operands), query, return_residual)
 
 
@@ -106,6 +115,8 @@ def decode_step(
     local_window_size: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
     logits_soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
+    score_mod: Function | None = None,
+    mask_mod: Function | None = None,
     out_dtype: DTypeLike | None = None,
     out_scale: ArrayLike | None = None,
     return_residual: bool = False,
@@ -159,6 +170,9 @@ def decode_step(
     }
     with_axes = lambda x: _with_batch_and_token_axes(x, query, is_packed=query_starts is not None)
     operands = operands._replace(cos=cos, sin=sin, **jax.tree.map(with_axes, per_token))
+    operands, options = with_functions(
+        operands, options, implementation, score_mod=score_mod, mask_mod=mask_mod
+    )
     results = launch.decode(dataclasses.replace(options, rope_style=rope_style), implementation, operands)
     assert results.k is not None
     cache = dataclasses.replace(cache, k=results.k, v=results.v)

@@ -38,9 +38,14 @@ class NewTokens:
         visible = is_old[:, None] | jnp.take_along_axis(self._sees_new(), which_new[:, None], axis=2)
         visible &= is_stored[:, None] & self.present[:, :, None]
         if self._window is not None:
-            positions = jnp.where(is_old, slots, jnp.take_along_axis(self.positions, which_new, axis=1))
+            positions = self.positions_at(slots)
             visible &= (self.positions[:, :, None] - positions[:, None] <= self._window) & (self._window >= 0)
         return visible
+
+    def positions_at(self, slots: jax.Array) -> jax.Array:
+        """Those of the tokens in some slots `[B or 1, S]`. A draft's position is its depth in the tree."""
+        which_new = (slots - self.first).clip(0, self.slots.shape[1] - 1)
+        return jnp.where(slots < self.first, slots, jnp.take_along_axis(self.positions, which_new, axis=1))
 
     def _sees_new(self) -> jax.Array:
         mask = self._index[:, None] >= self._index if self._draft_mask is None else self._draft_mask

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 
 from jax_cluster._cache import pools
 from jax_cluster._cache.operands import cache_axes
+from jax_cluster._ops.attention.mods import Mod
 from jax_cluster._runtime.transforms.signature import AxesTable, CacheAxis
+from jax_cluster._runtime.types import PyTree
 
 
 class Operands(NamedTuple):
@@ -33,6 +35,8 @@ class Operands(NamedTuple):
     sinks: jax.Array | None  # [b, N]
     out_scale: jax.Array | None  # [b]
     query_starts: jax.Array | None = None  # [b, S + 1]
+    score_operands: PyTree = None  # Tuples of arrays. See `functions.py`.
+    mask_operands: PyTree = None
     # Only in a step.
     key: jax.Array | None = None  # [B, T, K, H]
     value: jax.Array | None = None
@@ -57,10 +61,16 @@ class Options:
     num_splits: int | None = None
     rope_style: str = "neox"
     value_dim: int | None = None  # Of a latent cache.
+    score_mod: Mod | None = None
+    mask_mod: Mod | None = None
 
 
 def operation_of(x: Operands) -> str:
     return "decode_attention" if x.key is None else "decode_step"
+
+
+def has_functions(x: Operands) -> bool:
+    return x.score_operands is not None or x.mask_operands is not None
 
 
 def output_shape(x: Operands, options: Options) -> tuple[int, ...]:
@@ -86,6 +96,7 @@ def axes(operands: Operands, options: Options) -> AxesTable:
         "cos": "batch position pair",
         "sin": "batch position pair",
         "positions": "batch token",
+        **dict.fromkeys(["score_operands", "mask_operands"], "batch sequence head token position"),
         "output": "batch token head dim",
         "residual": "batch token head",
     }

@@ -69,6 +69,14 @@ def in_chunks(
     held = jnp.minimum(packing.counts[owners] - before, size)
     rows = (packing.starts[owners] + before)[:, None] + jnp.arange(size, dtype=jnp.int32)
     shared = {name: getattr(x, name) for name in _PER_EXAMPLE}
+
+    def of_chunks(operand: jax.Array) -> jax.Array:
+        examples, own_sequences, _, tokens, _ = operand.shape
+        example, sequence = (y[:, None] for y in jnp.divmod(owners, sequences))
+        token = (rows - example * x.query.shape[1]).clip(0, tokens - 1)[:, :tokens]
+        example //= len(x.query) // examples
+        return operand[example, sequence % own_sequences, :, token].swapaxes(1, 2)[:, None]
+
     output, residual = attend(
         x._replace(
             query=lax.collapse(x.query, 0, 2).at[rows].get(mode="clip"),
@@ -76,6 +84,8 @@ def in_chunks(
             page_table=packing.page_table[owners],
             query_lengths=held,
             query_starts=None,
+            score_operands=jax.tree.map(of_chunks, x.score_operands),
+            mask_operands=jax.tree.map(of_chunks, x.mask_operands),
             **jax.tree.map(lambda y: per_example(y, count)[owners], shared),
         )
     )

@@ -1,6 +1,7 @@
 """The definition of decoding in plain JAX, which is also the fallback. It gathers every sequence's whole capacity."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -58,6 +59,8 @@ def _attend(x: Operands, options: Options) -> tuple[jax.Array, jax.Array]:
     logits *= scale * pools.head_scales(x.k, x.layer, x.k_scale)
     if options.soft_cap is not None:
         logits = options.soft_cap * jnp.tanh(logits / options.soft_cap)
+    if options.score_mod or options.mask_mod:
+        logits = _through_functions(logits, x, options, lambda y: by_key_head(y[:, 0].swapaxes(1, 2)))
     logits = jnp.where(by_key_head(visible[:, :, None]), logits, -jnp.inf)
 
     sinks = -jnp.inf if x.sinks is None else by_key_head(x.sinks.astype(jnp.float32)[:, None, :, None])
@@ -78,6 +81,16 @@ def _attend(x: Operands, options: Options) -> tuple[jax.Array, jax.Array]:
     if options.out_dtype == jnp.float8_e4m3fn:
         output = pools.saturated(output, options.out_dtype)
     return output.astype(options.out_dtype), by_token(row_max + jnp.log(row_sum))[..., 0]
+
+
+def _through_functions(
+    logits: jax.Array, x: Operands, options: Options, like_logits: Callable[[jax.Array], jax.Array]
+) -> jax.Array:
+    if options.score_mod:
+        logits = options.score_mod(logits, *map(like_logits, x.score_operands))
+    if options.mask_mod:
+        logits = jnp.where(options.mask_mod(*map(like_logits, x.mask_operands)), logits, -jnp.inf)
+    return logits
 
 
 def _product_dtype(query: np.dtype, cache: np.dtype) -> np.dtype:

@@ -70,14 +70,14 @@ class FunctionCase:
             cotangents,
         )
 
-    def function(self, implementation="kernel"):
+    def function(self, implementation="kernel", operation=dot_product_attention):
         case = self.case
         static = cases.draw(case)[2] | {"deterministic_gradients": case.deterministic, "config": case.config}
 
         def attend(floats, arrays, frozen):
             floats = dict(floats)
             captured = floats.pop("captured") | frozen
-            output, residual = dot_product_attention(
+            output, residual = operation(
                 **floats | arrays | static,
                 score_mod=self.score and functools.partial(SCORES[self.score], captured),
                 mask_mod=self.mask and functools.partial(MASKS[self.mask], captured),

@@ -199,6 +199,7 @@ def test_a_function_may_close_over_sharded_arrays(
         own = gains if manual else jax.reshard(gains, jax.P())
         options = {"score_mod": lambda s, b, n, q, k: curve(s) * own[b, k] + 1}
         options["mask_mod"] = lambda b, n, q, k: (k <= q + 3) | (own[b, q] > 1.5)
+        options["query_offset"] = -(gains[:, 0] * 2).astype(jnp.int32)
         return jnp.square(dot_product_attention(q, q, q, **options, implementation=implementation)).sum()
 
     gradient = jax.grad(loss, (0, 1))

@@ -18,6 +18,30 @@ BF16, F16, F32, FP8, INT8 = jnp.bfloat16, jnp.float16, jnp.float32, jnp.float8_e
 on_both = pytest.mark.parametrize("implementation", ["xla", pytest.param("kernel", marks=pytest.mark.gpu)])
 
 
+# For NumPy and JAX alike: each takes the library first. Between them they read along each axis.
+_TABLE = np.float32(np.random.default_rng(0).normal(size=(7, 61)))
+SCORES = {
+    "alibi": lambda xp, score, b, n, q, k: score - xp.abs(q - k) * xp.exp2(-4 - xp.float32(n % 5)),
+    "tables": lambda xp, score, b, n, q, k: (
+        score * xp.asarray(_TABLE)[(b + n) % 7, q % 61] + xp.asarray(_TABLE)[(2 * b + n) % 7, k % 61]
+    ),
+    "NaN where hidden": lambda xp, score, b, n, q, k: xp.where(k <= q, score + (b + 1) * (k % 3), xp.nan),
+    "relative": lambda xp, score, b, n, q, k: score + xp.asarray(_TABLE)[b % 7, (q - k) % 61],
+}
+MASKS = {
+    "sinks": lambda xp, b, n, q, k: (k < 2 + b) | (q - k < 20 + 30 * (n % 3)),
+    "documents": lambda xp, b, n, q, k: (q + 5 * b) // 90 == (k + 5 * b) // 90,
+    "some rows": lambda xp, b, n, q, k: (q + n) % 3 != 0,
+}
+
+
+def functions_of(case, xp):
+    return {
+        "score_mod": case.score_mod and functools.partial(SCORES[case.score_mod], xp),
+        "mask_mod": case.mask_mod and functools.partial(MASKS[case.mask_mod], xp),
+    }
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Case:
     lengths: tuple = (333, 1, 70)
@@ -43,6 +67,8 @@ class Case:
     bad_pages: bool = False
     num_splits: int | None = None
     seed: int = 0
+    score_mod: str | None = None  # In `SCORES`.
+    mask_mod: str | None = None
 
     def __str__(self):
         changed = {
@@ -142,6 +168,7 @@ def static_options(case, implementation):
         "num_splits": case.num_splits,
         "return_residual": True,
         "implementation": implementation,
+        **functions_of(case, jnp),
     }
 
 
@@ -155,7 +182,9 @@ def assert_output(output, exact, plain, factor=2):
 
 
 def assert_attention(case, results, arguments, options):
-    exact, plain, residual = oracle.attention(*arguments, logits_soft_cap=case.soft_cap, **options)
+    exact, plain, residual = oracle.attention(
+        *arguments, logits_soft_cap=case.soft_cap, **functions_of(case, np), **options
+    )
     assert results[0].dtype == case.dtype and results[1].dtype == F32
     assert_residual(results[1], residual)
     if case.dtype == F32:
@@ -269,4 +298,14 @@ def random_paged_case(seed, longest=4000):
         bad_pages=pick(False, False, True),
         num_splits=pick(None, None, None, 3),
         seed=seed,
+    )
+
+
+def random_function_case(seed):
+    rng = np.random.default_rng([1, seed])
+    score_mod, mask_mod = rng.choice([None, "alibi", "tables"]), rng.choice([None, *MASKS])
+    case = random_paged_case(seed)
+    dim = 128 if seed % 2 and not case.value_dim else case.dim
+    return dataclasses.replace(
+        case, dim=dim, score_mod=score_mod, mask_mod=mask_mod or (None if score_mod else "sinks")
     )

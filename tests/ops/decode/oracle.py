@@ -30,6 +30,7 @@ class Sequence:
     new_slots: np.ndarray
     new_positions: np.ndarray
     visible: np.ndarray  # [new token, slot]
+    positions: np.ndarray  # Of the slots.
 
 
 def sequences(cache, lengths, page_table, tokens, layer, query_lengths=None, draft_mask=None, window=None):
@@ -52,7 +53,9 @@ def sequences(cache, lengths, page_table, tokens, layer, query_lengths=None, dra
         )
         if window is not None:
             visible &= (positions >= new_positions[:, None] - int(window)) & (window >= 0)
-        yield Sequence(slots, entries[slots // page_size], first + np.arange(n), new_positions, visible)
+        yield Sequence(
+            slots, entries[slots // page_size], first + np.arange(n), new_positions, visible, positions
+        )
 
 
 def attention(
@@ -68,6 +71,8 @@ def attention(
     local_window_size=None,
     logits_soft_cap=None,
     sinks=None,
+    score_mod=None,
+    mask_mod=None,
 ):
     """The exact output, the plain one (logits and probabilities rounded to the query's dtype), the residual."""
     _, tokens, heads, dim = query.shape
@@ -94,10 +99,17 @@ def attention(
         n = len(sequence.new_slots)
         q = wide(query[b, :n]).swapaxes(0, 1).reshape(len(k), -1, dim)
         logits = (q @ k.swapaxes(1, 2)).reshape(heads, n, -1) * (dim**-0.5 if scale is None else float(scale))
+        indices = (
+            b,
+            np.arange(heads)[:, None, None],
+            sequence.new_positions[:, None],
+            sequence.positions[seen],
+        )
         for which, rounded in ((1, lambda x: wide(x.astype(query.dtype))), (0, wide)):
             x = rounded(logits)
             x = x if logits_soft_cap is None else logits_soft_cap * np.tanh(x / logits_soft_cap)
-            x = np.where(sequence.visible[:, seen], x, -np.inf)
+            x = x if score_mod is None else score_mod(x, *indices)
+            x = np.where(sequence.visible[:, seen] & (mask_mod is None or mask_mod(*indices)), x, -np.inf)
             log_sum = np.logaddexp(np.logaddexp.reduce(x, axis=2), sinks[:, None])
             p = rounded(np.exp(x - np.where(np.isneginf(log_sum), 0, log_sum)[..., None]))
             outputs[which, b, :n] = (

@@ -10,7 +10,7 @@ import pytest
 
 import jax_cluster
 from jax_cluster import flax_attention_fn
-from jax_cluster._runtime import dispatch, guard
+from jax_cluster._runtime import dispatch
 from tests.runtime.transforms.helpers import assert_alike, normal
 
 linen, nnx = pytest.importorskip("flax.linen"), pytest.importorskip("flax.nnx")
@@ -74,18 +74,31 @@ def test_dropout_goes_to_flax_with_the_options(layer):
     with pytest.warns(jax_cluster.FallbackWarning, match="dropout"):
         got = layer(flax_attention_fn(local_window_size=1), **options)(X)
     close(got, layer(**options)(X, mask=window))
+
+
+def test_options_that_flax_lacks_take_our_dropout():
+    attend = flax_attention_fn(sinks=jnp.ones(2), implementation="xla")
+    ours = {
+        "sinks": jnp.ones(2),
+        "dropout_rate": 0.5,
+        "dropout_key": DROPOUT["dropout_rng"],
+        "implementation": "xla",
+    }
+    close(
+        attend(*TOKENS, **DROPOUT, broadcast_dropout=False),
+        jax_cluster.dot_product_attention(*TOKENS, **ours),
+    )
     with pytest.raises(ValueError, match="no sinks"):
-        layer(flax_attention_fn(sinks=jnp.ones(4), implementation="xla"), **options)(X)
+        attend(*TOKENS, einsum_dot_general=doubled_dot)
 
 
 @pytest.mark.parametrize("is_shared", [True, False])
-def test_dropout_runs_on_the_kernel_that_is_asked_for(is_shared, monkeypatch):
-    monkeypatch.setattr(guard, "_require_gpu", lambda *_: None)
+def test_dropout_runs_on_the_kernels(is_shared, kernel_path_on_cpu):
     zeros, value = jnp.zeros((2, 64, 2, 64), jnp.bfloat16), jnp.eye(64, dtype=jnp.bfloat16)[:, None]
-    attend = functools.partial(
-        flax_attention_fn(implementation="kernel"), **DROPOUT, broadcast_dropout=is_shared
-    )
-    weights = 64 * np.float32(attend(zeros, zeros, zeros + value[None]))
+    attend = functools.partial(flax_attention_fn(), **DROPOUT, broadcast_dropout=is_shared)
+    with dispatch.recorded_decisions() as decisions:
+        weights = 64 * np.float32(attend(zeros, zeros, zeros + value[None]))
+    assert [decision.backend for decision in decisions] == ["kernel"]
     assert set(np.unique(weights)) == {0, 2} and abs(weights.mean() - 1) < 0.1
     assert (weights[0] == weights[1]).all() == (weights[:, :, 0] == weights[:, :, 1]).all() == is_shared
 

@@ -13,8 +13,10 @@ from jax.sharding import AxisType
 from jax_cluster import dot_product_attention, merge_attention, ring_attention
 from tests.ops.attention import cases, oracle
 from tests.ops.attention.cases import Case
+from tests.ops.attention.functions import FunctionCase
 from tests.runtime.transforms.helpers import make_mesh, normal
 from tests.support.accuracy import assert_residual
+from tests.support.marks import with_slow
 
 DEVICES = 4
 CASES = {
@@ -31,6 +33,7 @@ CASES = {
 TOKEN_AXIS = dict.fromkeys(["query", "key", "value", "segment_ids", "kv_segment_ids"], 1) | {
     "bias": 2,
     "mask": 2,
+    "block_mask": 2,
 }
 
 
@@ -116,6 +119,45 @@ def test_the_kernels_path(name, layout, kernel_path_on_cpu):
 @pytest.mark.slow
 def test_the_xla_path(name):
     check(CASES[name], "zigzag", "xla")
+
+
+FUNCTION_CASES = {
+    "captured vectors": FunctionCase(
+        Case(B=1, T=64, N=2, K=1, H=16, offset=3), "gates", "prefix", dropout=0.25
+    ),
+    "blocks": FunctionCase(Case(B=1, T=512, N=2, K=1, H=16), "alibi", "sinks", (64, 64)),
+    "one key a part": FunctionCase(Case(B=2, T=64, S=8, N=2, K=1, H=16), "gates", block_size=(1, 3)),
+}
+
+
+def check_functions(name, implementation, over_devices=with_shard_map):
+    """The captured arrays reach each device whole."""
+    case = FUNCTION_CASES[name]
+
+    def operation(block_mask, return_residual, **options):
+        arrays = {name: options.pop(name) for name in ("query", "key", "value")}
+        arrays |= {} if block_mask is None else {"block_mask": block_mask}
+        return on_ring("zigzag", over_devices, **options)(**arrays)
+
+    arguments = case.arguments()
+    case.assert_right(arguments, jax.jit(case.function(implementation, operation))(*arguments))
+
+
+@pytest.mark.parametrize("name", with_slow(FUNCTION_CASES, "one key a part"))
+def test_functions_and_dropout_count_in_the_whole_sequence(name, kernel_path_on_cpu):
+    check_functions(name, None)
+
+
+@pytest.mark.slow
+def test_functions_on_xla():
+    check_functions("captured vectors", "xla")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["captured vectors", "blocks"])
+def test_functions_on_one_gpu(name):
+    with core.extend_axis_env_nd([("ring", DEVICES)]):
+        check_functions(name, "kernel", with_vmap)
 
 
 @pytest.mark.parametrize("implementation", ["xla", pytest.param("kernel", marks=pytest.mark.gpu)])

@@ -79,6 +79,28 @@ def test_inside_shard_map(kind):
         assert_alike(jax.jit(mapped)(*shard(mesh, arrays, specs)), want)
 
 
+@each_mesh
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_functions_get_global_indices(kind, is_packed):
+    def attend(query, k, v, lengths):
+        return decode_attention(
+            query,
+            KVCache(k, v),
+            lengths,
+            TABLE,
+            query_starts=np.int32([0, 2, 2, 3, 4]) if is_packed else None,
+            score_mod=lambda score, b, n, q, k: score - (q - k) * (n + 1) / 16,
+            mask_mod=lambda b, n, q, k: k >= b,
+        )
+
+    specs = [
+        P(None, "model") if is_packed else HEADS,
+        *[P(None, None, "model")] * 2,
+        P(None if is_packed else "data"),
+    ]
+    run_sharded(attend, kind, (QUERY, *pools(8, 16), LENGTHS), specs)
+
+
 def packed_step(query, k, v, starts):
     new = query.reshape(len(query), -1, 2, 64)[:, :, 0]
     output, cache = decode_step(query, new, -new, KVCache(k, v), LENGTHS, TABLE, query_starts=starts)

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_cluster._ops.attention import arguments, reference
+from jax_cluster._ops.attention import arguments, reference, vjp
 from jax_cluster._ops.attention.api import dot_product_attention
+from jax_cluster._ops.attention.operands import Operands, Options
 from jax_cluster._ops.attention.per_logit import SharedKey
 from jax_cluster._ops.attention.score_steps import optional_steps
 from jax_cluster._runtime.dispatch import CUDNN, PALLAS, XLA, AttentionImplementation, choose, warn_once
@@ -32,9 +33,8 @@ def flax_attention_fn(**options: Any) -> Callable[..., jax.Array]:
     """An `attention_fn` that runs `dot_product_attention` with these options.
 
     The layer's own mask, bias and `is_causal` apply as well. Under `decode=True`, causal rules and windows
-    follow the position that the layer's mask gives. Active dropout, `sow_weights`, custom einsums and a
-    `DotAlgorithm` go to Flax's own function, with a `FallbackWarning`. With `implementation="kernel"`,
-    dropout runs on the kernels.
+    follow the position that the layer's mask gives. `sow_weights`, custom einsums and a `DotAlgorithm` go to
+    Flax's own function, with a `FallbackWarning`. So does dropout, where the kernels cannot run the call.
     """
     if unknown := sorted(options.keys() - _OPTIONS):
         raise TypeError(
@@ -74,22 +74,17 @@ def flax_attention_fn(**options: Any) -> Callable[..., jax.Array]:
             options, _flatten(bias, batch_shape), _flatten(mask, batch_shape), is_causal, *tokens[:2]
         )
         has_dropout = not deterministic and dropout_rate > 0
-        # Programs that have dropout work with Flax's own, and must not be the first to run ours on a GPU.
-        takes_dropout = has_dropout and merged.get("implementation") == "kernel"
-        if takes_dropout:
-            merged |= {
-                "dropout_rate": dropout_rate,
-                "dropout_key": SharedKey(dropout_rng)
-                if broadcast_dropout and dropout_rng is not None
-                else dropout_rng,
-            }
         lacking = {
-            "dropout": has_dropout and not takes_dropout,
+            "dropout for this call": has_dropout and (dropout_rate >= 1 or _flax_drops(tokens, merged)),
             "sow_weights": module is not None,
             "custom einsums": any(einsum is not None for einsum in einsums.values()),
             "a DotAlgorithm": isinstance(precision, lax.DotAlgorithm),
         }
         if not (cause := " and ".join(name for name, used in lacking.items() if used)):
+            if has_dropout:
+                is_shared = broadcast_dropout and dropout_rng is not None
+                merged["dropout_key"] = SharedKey(dropout_rng) if is_shared else dropout_rng
+                merged["dropout_rate"] = dropout_rate
             with _matmul_precision(precision):
                 output = dot_product_attention(*tokens, **merged)
             if force_fp32_for_softmax:  # Our softmax always is. Flax's then also gives a float32 output.
@@ -168,6 +163,23 @@ def _matmul_precision(precision: lax.PrecisionLike) -> contextlib.AbstractContex
     )
 
 
+def _normalized(tokens: list[jax.Array], merged: dict[str, Any]) -> tuple[Operands, Options, list[str]]:
+    """The call, and the names of its options that Flax's own attention lacks."""
+    plain = {name: x for name, x in merged.items() if name not in (*_PER_LOGIT, "implementation")}
+    x, options = arguments.normalize(tokens[0], tokens[1], tokens[2], **plain)
+    per_logit = [name for name in _PER_LOGIT if merged.get(name) is not None]
+    return x, options, [*([] if x.sinks is None else ["sinks"]), *optional_steps(options), *per_logit]
+
+
+def _flax_drops(tokens: list[jax.Array], merged: dict[str, Any]) -> bool:
+    """Whether dropout is left to Flax. Off the kernels ours gains nothing, and would change a seed's results."""
+    (x, options, only_ours), implementation = _normalized(tokens, merged), merged.get("implementation")
+    kernel = PALLAS.unless(lambda: vjp.obstacle(x, options) if x.query.size and x.value.size else None)
+    return not (
+        only_ours or implementation == "kernel" or (implementation is None and not kernel.unavailable())
+    )
+
+
 def _through_flax(
     tokens: list[jax.Array], merged: dict[str, Any], batch_shape: tuple[int, ...], cause: str, **keywords: Any
 ) -> jax.Array:
@@ -180,9 +192,8 @@ def _through_flax(
         kernel = PALLAS.unless(lambda: f"the kernel lacks {cause}")
         cudnn = CUDNN.unless(lambda: f"the cuDNN back end lacks {cause}")
         choose("flax_attention_fn", implementation, [kernel, cudnn, XLA])
-    per_logit = {name: merged.pop(name) for name in _PER_LOGIT if name in merged}
-    x, options = arguments.normalize(tokens[0], tokens[1], tokens[2], **merged)
-    if lacking := [*([] if x.sinks is None else ["sinks"]), *optional_steps(options), *per_logit]:
+    x, options, lacking = _normalized(tokens, merged)
+    if lacking:
         raise ValueError(f"{cause} needs Flax's own attention, which has no {' and no '.join(lacking)}")
 
     (B, T, N, H), S = x.query.shape, x.key.shape[1]

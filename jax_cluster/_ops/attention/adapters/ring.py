@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 import itertools
+import math
 from collections.abc import Callable, Hashable
 from typing import Any, Literal, NamedTuple
 
@@ -12,9 +13,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_cluster._ops.attention import arguments, gradients, reference, vjp
+from jax_cluster._ops.attention import arguments, gradients, per_logit, reference, vjp
 from jax_cluster._ops.attention.gradients import KeySums
-from jax_cluster._ops.attention.operands import Operands, Options
+from jax_cluster._ops.attention.operands import MASK_BLOCK, Operands, Options
 from jax_cluster._ops.attention.score_steps import score_form
 from jax_cluster._ops.attention.statistics import Statistics, lowest_max
 from jax_cluster._runtime.dispatch import PALLAS, XLA, Implementation, choose
@@ -27,7 +28,9 @@ _Index = int | jax.Array
 _Keys = tuple[jax.Array, jax.Array, jax.Array | None]  # What travels: keys, values and segment ids.
 
 _CHUNKS_PER_DEVICE = {"contiguous": 1, "zigzag": 2}
-_OPTIONS = inspect.getfullargspec(inspect.unwrap(arguments.normalize)).kwonlyargs
+_PER_LOGIT = inspect.getfullargspec(per_logit.Call.with_options).kwonlyargs
+_OPTIONS = inspect.getfullargspec(inspect.unwrap(arguments.normalize)).kwonlyargs + _PER_LOGIT
+_LIKE_LOGITS = "bias", "mask", "score_operands", "mask_operands", "dropout_words"
 
 
 @standard_promotion()
@@ -49,9 +52,9 @@ def ring_attention(
       axis_name: The mesh axis along which the tokens are sharded.
       layout: With "contiguous", device i of n holds part i of the sequence. With "zigzag", the sequence has
         2n parts and device i holds parts i and 2n - 1 - i, which gives all devices equal work under a causal mask.
-      **options: Those of `dot_product_attention`. Lengths, windows and offsets count in the whole sequence.
-        Segment ids are sharded like the tokens. `bias` and `mask` have this device's queries and all the keys,
-        in sequence order.
+      **options: Those of `dot_product_attention`. Lengths, windows, offsets and the functions' positions count in
+        the whole sequence. Segment ids are sharded like the tokens. `bias`, `mask` and `block_mask` have this
+        device's queries and all the keys, in sequence order.
     """
     if layout not in _CHUNKS_PER_DEVICE:
         raise ValueError(f'layout must be "contiguous" or "zigzag"; got {layout!r}')
@@ -63,12 +66,16 @@ def ring_attention(
         raise ValueError(
             f"axis_name must be an axis of the enclosing shard_map; got {axis_name!r}"
         ) from error
+    by_index = {name: options.pop(name) for name in _PER_LOGIT if name in options}
     operands, static = arguments.normalize(query, key, value, ring.size, **options)
     T, S = operands.query.shape[1], operands.key.shape[1]
     if T % ring.chunks or S % ring.chunks:
         raise ValueError(
             f'layout="zigzag" needs an even number of tokens a device; got {T} queries and {S} keys'
         )
+    shard = per_logit.Shard(ring.own_rows(T), ring.size, math.gcd(T, S) // ring.chunks)
+    call = per_logit.Call(operands, static, options.get("query_offset"), shard)
+    operands, static = call.with_options("ring_attention", implementation, **by_index)
 
     first_block = next(iter(ring.blocks(operands, static, 0)))
     nothing_to_do = 0 in (operands.query.size, operands.value.size)
@@ -87,7 +94,7 @@ class _Block(NamedTuple):
 
     rows: slice
     keys: slice
-    corner: tuple[jax.Array, ...]  # Where it lies in the bias.
+    corner: Callable[[jax.Array], tuple[jax.Array, ...]]  # Where it lies in an array like the bias.
     operands: Operands
     options: Options
     visible: jax.Array
@@ -125,6 +132,13 @@ class _Ring:
         pairs = itertools.product(query_chunks, key_chunks)
         return [_block(x, options, options.band == everything, *rows, *keys) for rows, keys in pairs]
 
+    def own_rows(self, tokens: int) -> jax.Array:
+        """Where this device's tokens stand in the sequence."""
+        chunks = self._chunks(lax.axis_index(self.axis), tokens)
+        return jnp.concatenate(
+            [start + jnp.arange(tokens // self.chunks, dtype=jnp.int32) for _, start in chunks]
+        )
+
     def _chunks(self, device: jax.Array, tokens: int) -> list[tuple[slice, jax.Array]]:
         """Where each chunk lies among the device's tokens, and where it starts in the sequence."""
         size = tokens // self.chunks
@@ -146,13 +160,13 @@ def _block(
 ) -> _Block:
     T, S = rows.stop - rows.start, keys.stop - keys.start
 
-    def corner(logits: jax.Array | None) -> tuple[jax.Array, ...]:
-        shape = (1,) * 4 if logits is None else logits.shape
-        return tuple(map(jnp.int32, (0, 0, rows.start * (shape[2] > 1), first_key * (shape[3] > 1))))
+    def corner(logits: jax.Array, unit: int = 1) -> tuple[jax.Array, ...]:
+        _, _, t, s = logits.shape
+        return tuple(map(jnp.int32, (0, 0, rows.start // unit * (t > 1), first_key // unit * (s > 1))))
 
-    def window(logits: jax.Array) -> jax.Array:
+    def window(logits: jax.Array, unit: int = 1) -> jax.Array:
         b, n, t, s = logits.shape
-        return lax.dynamic_slice(logits, corner(logits), (b, n, min(t, T), min(s, S)))
+        return lax.dynamic_slice(logits, corner(logits, unit), (b, n, min(t, T // unit), min(s, S // unit)))
 
     band = jnp.asarray([options.band], jnp.int32) if x.band is None else x.band
     band = (band + (first_row - first_key)).clip(-T, S)
@@ -161,7 +175,8 @@ def _block(
         **jax.tree.map(
             lambda y: y[:, keys], {"key": x.key, "value": x.value, "key_segments": x.key_segments}
         ),
-        **jax.tree.map(window, {"bias": x.bias, "mask": x.mask}),
+        **jax.tree.map(window, {name: getattr(x, name) for name in _LIKE_LOGITS}),
+        blocks=None if x.blocks is None else window(x.blocks, MASK_BLOCK),
         query_lengths=jax.tree.map(lambda n: (n - first_row).clip(0, T), x.query_lengths),
         key_lengths=jax.tree.map(lambda n: (n - first_key).clip(0, S), x.key_lengths),
         band=None if no_band else band,
@@ -170,7 +185,7 @@ def _block(
     for lengths in jax.tree.leaves((part.query_lengths, part.key_lengths)):
         visible &= lengths > 0
     options = dataclasses.replace(options, band=(-T, S) if no_band else None)
-    return _Block(rows, keys, corner(x.bias), part, options, visible.any())
+    return _Block(rows, keys, corner, part, options, visible.any())
 
 
 def _with_tokens(whole: jax.Array, tokens: slice, part: jax.Array, axis: int = 1) -> jax.Array:
@@ -265,15 +280,21 @@ def _backward_rule(
         )
         part = gradients.BackwardOperands(block.operands, output, statistics, d_output, d_residual)
         d = vjp.key_sums(part, block.options, wanted)
-        if sums.bias is not None and d.bias is not None:
-            so_far = lax.dynamic_slice(sums.bias, block.corner, d.bias.shape)
-            sums = sums._replace(bias=lax.dynamic_update_slice(sums.bias, so_far + d.bias, block.corner))
+
+        def add_to_logits(total: jax.Array, part: jax.Array) -> jax.Array:
+            corner = block.corner(total)
+            return lax.dynamic_update_slice(
+                total, lax.dynamic_slice(total, corner, part.shape) + part, corner
+            )
+
         if sums.scale_sums is not None and d.scale_sums is not None:
             sums = sums._replace(scale_sums=_add_to_tokens(sums.scale_sums, block.rows, d.scale_sums, 3))
         return sums._replace(
             query=_add_to_tokens(sums.query, block.rows, d.query),
             key=_add_to_tokens(sums.key, block.keys, d.key),
             value=_add_to_tokens(sums.value, block.keys, d.value),
+            bias=jax.tree.map(add_to_logits, sums.bias, d.bias),
+            score_operands=jax.tree.map(add_to_logits, sums.score_operands, d.score_operands),
         )
 
     def visit(step: _Index, held: Operands, sums: KeySums) -> KeySums:
@@ -285,13 +306,15 @@ def _backward_rule(
 
     B, T, N, _ = x.query.shape
     zeros = functools.partial(jnp.zeros_like, dtype=jnp.float32)
+    row_sums = gradients.SCALE_SUMS * (wanted.scale + len(wanted.by_rows))
     start = KeySums(
         query=zeros(x.query),
         key=zeros(x.key),
         value=zeros(x.value),
         bias=zeros(x.bias) if wanted.bias and x.bias is not None else None,
-        scale_sums=zeros(x.query, shape=(B, N, gradients.SCALE_SUMS, T)) if wanted.scale else None,
+        scale_sums=zeros(x.query, shape=(B, N, row_sums, T)) if row_sums else None,
         delta=gradients.delta(whole),
+        score_operands=tuple(zeros(x.score_operands[i]) for i in wanted.by_keys),
     )
     sums = ring.go_round(x, visit, start)
     sums = sums._replace(key=ring.pass_on(sums.key), value=ring.pass_on(sums.value))

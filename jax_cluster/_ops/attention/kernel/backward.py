@@ -11,7 +11,7 @@ from jax_cluster._ops.attention.kernel.backward_inputs import VECTOR, Inputs
 from jax_cluster._ops.attention.kernel.backward_rows import Prepared
 from jax_cluster._ops.attention.kernel.key_block import Sums
 from jax_cluster._ops.attention.kernel.mask import Mask
-from jax_cluster._ops.attention.kernel.schedule import Schedule, schedule
+from jax_cluster._ops.attention.kernel.schedule import Schedule, goes_by_head, schedule
 from jax_cluster._ops.attention.kernel.scores import Scoring
 from jax_cluster._ops.attention.kernel.softmax import Softmax
 from jax_cluster._ops.attention.kernel.tiles import round_up, token_stream
@@ -30,15 +30,13 @@ def backward(x: BackwardOperands, options: Options, wanted: Wanted) -> KeySums:
     key_width, value_width, query_tile = kernel.widths(round_up(H, PANEL), round_up(value_dim, PANEL))
     tiling = Tiling(B, N, S, T, kernel.KEY_TILE, query_tile, keys_are_rows=True)
     mask = Mask.of(operands, options, tiling, _work_heads(tiling, operands.key.shape[2]))
-    needs_query_kernel = (
-        kernel is backward_wide or options.deterministic or wanted.scale or wanted.by_rows(operands)
-    )
+    needs_query_kernel = kernel is backward_wide or options.deterministic or wanted.scale or wanted.by_rows
     adds_query = not needs_query_kernel and _sums_are_small(operands, query_tile)
     softmax = Softmax(score_form(operands, options))
     prepared = backward_rows.prepare(x, softmax, (query_tile, key_width) if adds_query else None)
 
     bias = operands.bias if wanted.bias else None
-    summed = bias, {i: operands.score_operands[i] for i in wanted.by_keys(operands)}
+    summed = bias, {i: operands.score_operands[i] for i in wanted.by_keys}
     shapes = [_bias_sum_shape(y, tiling) for y in jax.tree.leaves(summed)]
     most_shared = tuple(map(min, zip(*shapes, strict=True)))
     work = _schedule_of_keys(operands, mask, most_shared if options.deterministic and shapes else None)
@@ -82,7 +80,15 @@ def _schedule_of_keys(operands: Operands, mask: Mask, ordered_sums: tuple[int, .
         # Work that adds to the same entries goes to one block, where one thread's additions keep their order.
         owners = ordered_sums[0], min(ordered_sums[1], heads)
     streamed, blocks = N // heads * T * (6 * H + 2 * value_dim), target_device().sm_count
-    return schedule(mask, heads=heads, blocks=blocks, bytes_per_head=streamed, in_step=True, owners=owners)
+    return schedule(
+        mask,
+        heads=heads,
+        blocks=blocks,
+        bytes_per_head=streamed,
+        in_step=True,
+        owners=owners,
+        by_head=goes_by_head(operands),
+    )
 
 
 def _work_heads(tiling: Tiling, key_heads: int) -> int:
@@ -108,14 +114,13 @@ def _inputs(
     query_tile, key_tile = tiling.orient(tiling.row_tile, tiling.column_tile)
     # Only a sum over queries can spread the NaN of one past its length.
     query_lengths = operands.query_lengths if tiling.keys_are_rows else None
-    stream = functools.partial(
-        token_stream, batch=tiling.batch, block_rows=None if tiling.keys_are_rows else ROWS
-    )
+    stream = functools.partial(token_stream, batch=tiling.batch)
+    of_queries = functools.partial(stream, block_rows=None if tiling.keys_are_rows else ROWS)
     return Inputs(
-        query=stream(operands.query, query_lengths, query_tile, width=key_width),
+        query=of_queries(operands.query, query_lengths, query_tile, width=key_width),
         key=stream(operands.key, operands.key_lengths, key_tile, width=key_width),
         value=stream(operands.value, operands.key_lengths, key_tile, width=value_width),
-        d_output=stream(x.d_output, query_lengths, query_tile, width=value_width),
+        d_output=of_queries(x.d_output, query_lengths, query_tile, width=value_width),
         vectors=prepared.vectors,
         terms=prepared.terms,
         has_large_rows=prepared.has_large_rows,
@@ -130,12 +135,18 @@ def _query_gradient(
     x: BackwardOperands, options: Options, prepared: Prepared, wanted: Wanted
 ) -> backward_query.Results:
     (B, T, N, H), (_, S, K, value_dim) = x.primal.query.shape, x.primal.value.shape
-    plan = backward_query.Plan(
-        round_up(H, PANEL), round_up(value_dim, PANEL), wanted.scale, tuple(wanted.by_rows(x.primal))
+    plan = backward_query.plan_for(
+        round_up(H, PANEL), round_up(value_dim, PANEL), wanted.scale, wanted.by_rows
     )
-    mask = Mask.of(x.primal, options, Tiling(B, N, T, S, plan.query_tile, backward_query.KEY_TILE))
+    mask = Mask.of(x.primal, options, Tiling(B, N, T, S, plan.query_tile, plan.key_tile))
     streamed = 2 * S * (H + value_dim) * K // N
-    work = schedule(mask, heads=N, blocks=target_device().sm_count, bytes_per_head=streamed)
+    work = schedule(
+        mask,
+        heads=N,
+        blocks=target_device().sm_count,
+        bytes_per_head=streamed,
+        by_head=goes_by_head(x.primal),
+    )
     inputs = _inputs(x, options, prepared, mask, work, plan.key_width, plan.value_width)
     return backward_query.run(inputs, plan)
 

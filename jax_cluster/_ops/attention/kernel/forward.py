@@ -13,7 +13,7 @@ from jax_cluster._ops.attention.kernel.main_loop import Carry, MainLoop, Pipelin
 from jax_cluster._ops.attention.kernel.mask import Mask
 from jax_cluster._ops.attention.kernel.plan import Plan, forward_plan
 from jax_cluster._ops.attention.kernel.roles import launch, load_column_tiles, load_row_tiles, run_roles
-from jax_cluster._ops.attention.kernel.schedule import Schedule, Work, schedule
+from jax_cluster._ops.attention.kernel.schedule import Schedule, Work, goes_by_head, schedule
 from jax_cluster._ops.attention.kernel.scores import Scoring
 from jax_cluster._ops.attention.kernel.softmax import Softmax
 from jax_cluster._ops.attention.kernel.tiles import round_up, token_stream
@@ -106,7 +106,11 @@ def forward(operands: Operands, options: Options) -> tuple[jax.Array, Statistics
         scoring=Scoring.of(operands, options, tiling),
         softmax=Softmax(score_form(operands, options)),
         schedule=schedule(
-            mask, heads=heads, blocks=blocks, bytes_per_head=2 * S * (H + value_dim) * K // heads
+            mask,
+            heads=heads,
+            blocks=blocks,
+            bytes_per_head=2 * S * (H + value_dim) * K // heads,
+            by_head=goes_by_head(operands),
         ),
     )
     pipeline = functools.partial(Pipeline.scratch, consumers=plan.consumers)
@@ -129,7 +133,7 @@ def forward(operands: Operands, options: Options) -> tuple[jax.Array, Statistics
             pipeline([inputs.query], stages=plan.query_stages),
             pipeline([inputs.key], stages=plan.stages),
             pipeline([inputs.value], stages=plan.stages),
-            Staging.scratch(plan.consumers, dtype),
+            Staging.scratch(plan.consumers, dtype, plan.staging_panels),
             split.scratch(plan.consumers) if merges_in_cluster else None,
         ),
     )(inputs)

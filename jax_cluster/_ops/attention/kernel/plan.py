@@ -39,6 +39,7 @@ class Plan:
     key_splits: int
     merges_globally: bool  # The blocks that split the keys are no cluster.
     pairs: Pairs
+    staging_panels: int = 2
 
     @property
     def consumers(self) -> int:
@@ -48,7 +49,11 @@ class Plan:
     def shared_memory(self) -> int:
         queries = self.query_stages * self.query_tile * self.key_width
         keys_and_values = self.stages * self.key_tile * (self.key_width + self.value_width)
-        return 2 * (queries + keys_and_values) + self.consumers * Staging.BYTES + _BARRIER_BYTES
+        return (
+            2 * (queries + keys_and_values)
+            + self.consumers * self.staging_panels * Staging.BYTES // 2
+            + _BARRIER_BYTES
+        )
 
     @property
     def name(self) -> str:
@@ -80,6 +85,8 @@ def forward_plan(operands: Operands, options: Options) -> Plan:
         for query_stages in (2, 1)
         for stages in ([config.stages] if config.stages else [4, 3, 2])
     ]
+    if key_splits == 1:
+        plans.append(dataclasses.replace(plans[-1], staging_panels=1))
     return next((plan for plan in plans if plan.shared_memory <= limit), plans[-1])
 
 

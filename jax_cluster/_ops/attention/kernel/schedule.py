@@ -16,7 +16,9 @@ from jax.experimental import pallas as pl
 
 from jax_cluster._ops.attention.kernel.mask import Mask
 from jax_cluster._ops.attention.kernel.tiling import Integers, Spans
+from jax_cluster._ops.attention.operands import Operands
 from jax_cluster._pipeline.schedules import WorkTable
+from jax_cluster._runtime.arguments import INT32_MAX
 from jax_cluster._runtime.hardware import target_device
 
 _MOST_ITEMS_TO_BALANCE = 1 << 16  # More would slow tracing, and are balanced by their number.
@@ -57,6 +59,7 @@ def schedule(
     bytes_per_head: int,
     in_step: bool = False,
     owners: tuple[int, int] | None = None,
+    by_head: bool = False,
 ) -> Schedule:
     """Every work item of the mask's tiling, once.
 
@@ -67,11 +70,13 @@ def schedule(
       bytes_per_head: What the work items of one head stream through L2.
       in_step: Keep a head's work items at the same column at the same time, where the mask allows.
       owners: Cuts batch and heads into so many runs. Work items with the same runs and rows get the same block.
+      by_head: Take all examples of a head together, and not all heads of an example.
     """
     tiling = mask.tiling
     xp: ModuleType = np if mask.is_static else jnp
     spans = _spans_of_groups(mask.spans(), heads)
-    shape = (tiling.batch, heads, len(tiling.first_rows))
+    tiles, by_head = len(tiling.first_rows), by_head and owners is None
+    shape = (heads, tiling.batch, tiles) if by_head else (tiling.batch, heads, tiles)
     total = int(np.prod(shape))
     blocks = min(blocks, total)
     section = max(1, target_device().l2_bytes // 3 // max(bytes_per_head, 1))
@@ -91,11 +96,13 @@ def schedule(
         order, counts = _in_pairs(shape, blocks)
     elif not mask.is_static or total > _MOST_ITEMS_TO_BALANCE or (alternates and total >= 4 * blocks):
         waves = _WAVES_IN_SECTION * (2 if in_step else 1)
-        order, counts = _snake(xp, costs, shape, max(section, pl.cdiv(waves * blocks, shape[2])), blocks)
+        each = xp.broadcast_to(costs.swapaxes(0, 1) if by_head else costs, shape).reshape(-1, tiles)
+        order, counts = _snake(xp, each, max(section, pl.cdiv(waves * blocks, tiles)), blocks)
     else:
         order, counts, alternates = *_longest_first(costs[0, 0], total, section, blocks), False
 
-    batch, head, tile = order // (shape[1] * shape[2]), order // shape[2] % shape[1], order % shape[2]
+    outer, inner, tile = order // (shape[1] * tiles), order // tiles % shape[1], order % tiles
+    batch, head = (inner, outer) if by_head else (outer, inner)
     table = xp.stack(spans, axis=-1)
     work_spans = table[batch % table.shape[0], head % table.shape[1], tile]
     row = tile * tiling.row_tile + int(tiling.first_rows[0])
@@ -155,26 +162,29 @@ def _by_owner(
     return _table([np.flatnonzero(owner % blocks == block).tolist() for block in range(blocks)])
 
 
-def _snake(
-    xp: ModuleType, costs: Integers, shape: tuple[int, int, int], section: int, blocks: int
-) -> tuple[Integers, np.ndarray]:
-    """For costs known only at run time. Work items are dealt back and forth, in an order in which costs change slowly.
+def _snake(xp: ModuleType, costs: Integers, section: int, blocks: int) -> tuple[Integers, np.ndarray]:
+    """For `[head, tile]` costs known only at run time. Work items are dealt back and forth, sorted by cost.
 
-    They fall and rise in turn from section to section, and fall in the last.
+    The costs fall and rise in turn from section to section, and fall in the last, which is a whole one.
     """
-    batch, heads, tiles = shape
-    total, all_heads = batch * heads * tiles, batch * heads
-    section = min(all_heads, section)
-    waves = pl.cdiv(total, blocks)
-    wave, block = np.arange(waves)[None], np.arange(blocks)[:, None]
+    (heads, tiles), total = costs.shape, costs.size
+    section = min(heads, section)
+    wave, block = np.arange(pl.cdiv(total, blocks))[None], np.arange(blocks)[:, None]
     rank = wave * blocks + np.where(wave % 2 == 0, block, blocks - 1 - block)
-    counts = (rank < total).sum(axis=1)
+    missing = -heads % section
+    keys = xp.pad(costs, ((missing, 0), (0, 0))).reshape(-1, section * tiles)
+    keys *= np.where(np.arange(len(keys))[::-1] % 2 == 0, -1, 1)[:, None]
+    is_missing = np.arange(keys.size).reshape(keys.shape) < missing * tiles
+    ascending = _ascending(xp, xp.where(is_missing, -INT32_MAX, keys))
+    part, place = np.divmod(np.minimum(rank, total - 1) + missing * tiles, section * tiles)
+    return (part * section - missing) * tiles + ascending[part, place], (rank < total).sum(axis=1)
 
-    # Counted from the end, so that the last section is a whole one.
-    part, from_end = np.divmod(np.maximum(total - 1 - rank, 0), section * tiles)
-    position, head = np.divmod(from_end, np.minimum(section, all_heads - part * section))
-    head = all_heads - 1 - (part * section + head)
-    position = np.where(part % 2 == 0, position, tiles - 1 - position)
-    cheapest_first = xp.argsort(costs, axis=-1)
-    tile = cheapest_first[head // heads % costs.shape[0], head % heads % costs.shape[1], position]
-    return head * tiles + tile, counts
+
+def _ascending(xp: ModuleType, keys: Integers) -> Integers:
+    return xp.argsort(keys, axis=1, stable=True)
+
+
+def goes_by_head(operands: Operands) -> bool:
+    """Whether the examples share a matrix for each head. Taken head by head, they find it in L2."""
+    matrices = jax.tree.leaves((operands.bias, operands.mask, operands.score_operands))
+    return any(len(x) == 1 and 1 not in x.shape[1:] for x in matrices)

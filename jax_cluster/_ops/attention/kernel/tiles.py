@@ -52,4 +52,4 @@ def token_stream(
         rows, width or round_up(array.shape[3], PANEL), array.dtype, block_rows, is_one_operand=True
     )
     dense = Stream(array, tile, axes=(1, 3), batch_shape=(batch,), multicast=multicast)
-    return dense if lengths is None else ClearedStream.of(dense, lengths, rows)
+    return dense if lengths is None else ClearedStream(**vars(dense), lengths=lengths)

@@ -19,7 +19,7 @@ from jax_cluster._cache.handlers import (
 from jax_cluster._cache.operands import repeated
 from jax_cluster._ops.decode.kernel.tiling import Problem, choose_tiling
 from jax_cluster._ops.decode.new_tokens import rotated
-from jax_cluster._ops.decode.operands import Operands, Options, Results, operation_of
+from jax_cluster._ops.decode.operands import Operands, Options, Results, has_functions, operation_of
 from jax_cluster._runtime import hardware
 from jax_cluster._runtime.arguments import INT32_MAX
 from jax_cluster._runtime.dispatch import refuse_after_vmap
@@ -30,9 +30,8 @@ _MOST_DRAFT_TOKENS = 64
 def covers(x: Operands) -> bool:
     """Whether this is a kind of call that XQA was built for."""
     has_many_drafts = x.draft_mask is not None and x.query.shape[1] > _MOST_DRAFT_TOKENS
-    return (
-        x.query_starts is None and x.v is not None and x.query.shape[3] in HEAD_DIMS and not has_many_drafts
-    )
+    is_plain = x.query_starts is None and x.v is not None and not has_functions(x)
+    return is_plain and x.query.shape[3] in HEAD_DIMS and not has_many_drafts
 
 
 def obstacle(x: Operands, options: Options) -> str | None:

@@ -55,7 +55,7 @@ def decode(operands: Operands, options: Options) -> Results:
 
 
 def _inputs(x: Operands, options: Options, plan: Plan, sequences: Sequences, table: PageTable) -> Inputs:
-    scoring = Scoring.of(x, options, len(sequences.tokens))
+    scoring = Scoring.of(x, options, plan, len(sequences.tokens))
     drafts = None if x.draft_mask is None else Drafts.of(x, plan, sequences)
     return Inputs(
         QueryStream.of(x.query, plan.rows, plan.key_width),

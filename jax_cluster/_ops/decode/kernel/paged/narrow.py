@@ -37,7 +37,7 @@ class _Consumer(MainLoop[Work]):
         return Place(work.sequence, work.head, self.warpgroup * ROWS, work.spans.start + i)
 
     def score_steps(self, work: Work, place: Place) -> Callable[[jax.Array], jax.Array]:
-        return self.block.inputs.scoring.steps(work.sequence, work.head)
+        return self.block.inputs.scoring.steps(work, self.warpgroup, place.column_tile)
 
     def masked(self, scores: jax.Array, work: Work, place: Place) -> jax.Array:
         return self.mask.apply(scores, work, self.warpgroup, place.column_tile)

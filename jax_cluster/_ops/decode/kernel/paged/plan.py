@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 
+import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
@@ -11,7 +12,7 @@ from jax_cluster._cache import pools
 from jax_cluster._cache.handlers import MOST_COUNT, count_obstacle
 from jax_cluster._ops.attention.kernel.tiles import round_up
 from jax_cluster._ops.decode.kernel.paged.rows import QueryRows
-from jax_cluster._ops.decode.operands import Operands, Options, output_shape
+from jax_cluster._ops.decode.operands import Operands, Options, has_functions, output_shape
 from jax_cluster._pipeline.paged import Paging
 from jax_cluster._pipeline.registers import PANEL, ROWS, STRIP
 from jax_cluster._pipeline.roles import Registers
@@ -73,7 +74,7 @@ def plan_of(x: Operands, options: Options) -> Plan:
     is_wide = x.v is None or value_dim > _MOST_OUTPUT_COLUMNS
     value_width = round_up(value_dim, 2 * PANEL if is_wide else PANEL)
     key_width = max(round_up(head_dim, PANEL), value_width if x.v is None else 0)
-    key_tile = 64 if is_wide or key_width > 128 else 128
+    key_tile = 64 if is_wide or key_width > 128 or has_functions(x) else 128
 
     group = heads // pools.kv_heads_of(x.k, options.layout)
     rows = QueryRows(heads=max(size for size in range(1, ROWS + 1) if group % size == 0), blocks=1)
@@ -114,6 +115,8 @@ def obstacle(x: Operands, options: Options) -> str | None:
         return f"the query is {x.query.dtype}, not bfloat16 or float16"
     if x.k.dtype != x.query.dtype and x.k.dtype.itemsize > 1:
         return f"the cache is {x.k.dtype}, not {x.query.dtype} like the query, float8_e4m3fn or int8"
+    if options.score_mod and options.score_mod.obstacle:
+        return options.score_mod.obstacle
     if head_dim % 16:
         return f"the head dimension is {head_dim}, not a multiple of 16"
     if value_dim % STRIP or value_dim > 2 * _MOST_OUTPUT_COLUMNS:
@@ -140,6 +143,9 @@ def size_obstacle(x: Operands, options: Options, plan: Plan) -> str | None:
         and (entries := len(x.query) * math.prod(x.page_table.shape[1:])) > MOST_COUNT
     ):
         return f"the page table has {entries} entries, more than {MOST_COUNT}"
+    for operand in jax.tree.leaves((x.score_operands, x.mask_operands)):
+        if (rows := len(x.query) * math.prod(operand.shape[1:4])) > MOST_COUNT:
+            return f"a value of score_mod or mask_mod has {rows} rows, more than {MOST_COUNT}"
     return count_obstacle(x.query, x.k, options.layout, appends=False)
 
 

@@ -151,7 +151,7 @@ class _Consumer:
             dot_rows(products, queries, self.keys.tiles.panels(self.keys.slot(step.number), block))
             return products[...]
 
-        scores_of = self.block.inputs.scoring.steps(step.work.sequence, step.work.head)
+        scores_of = self.block.inputs.scoring.steps(step.work, 0, step.tile)
         self.keys.wait(step.number)
         products = with_accumulators(multiply, self.block.plan.key_tile)
         if not self.block.plan.is_latent:
