@@ -30,6 +30,7 @@ class DeviceInfo:
     shared_memory_per_block: int = 0
     shared_memory_per_sm: int = 0
     l2_bytes: int = 0
+    memory_bandwidth: int = 0  # At its peak, in bytes a second.
     max_cluster_size: int = 0  # Without the non-portable opt-in, which Pallas does not make.
     max_grid: tuple[int, int, int] = (0, 0, 0)
 
@@ -50,6 +51,7 @@ H100 = DeviceInfo(
     shared_memory_per_block=227 * 1024,
     shared_memory_per_sm=228 * 1024,
     l2_bytes=50 << 20,
+    memory_bandwidth=3_352_320_000_000,
     max_cluster_size=_PORTABLE_CLUSTER_SIZE,
     max_grid=(2**31 - 1, 65535, 65535),
 )
@@ -89,6 +91,8 @@ def _describe(device: jax.Device) -> DeviceInfo:
         shared_memory_per_block=value[Attribute.MAX_SHARED_MEMORY_PER_BLOCK_OPTIN],
         shared_memory_per_sm=value[Attribute.MAX_SHARED_MEMORY_PER_MULTIPROCESSOR],
         l2_bytes=value[Attribute.L2_CACHE_SIZE],
+        # From kHz and bits, with two transfers in a cycle.
+        memory_bandwidth=250 * value[Attribute.MEMORY_CLOCK_RATE] * value[Attribute.GLOBAL_MEMORY_BUS_WIDTH],
         max_cluster_size=_PORTABLE_CLUSTER_SIZE if value[Attribute.CLUSTER_LAUNCH] else 1,
         max_grid=(
             value[Attribute.MAX_GRID_DIM_X],

@@ -52,5 +52,6 @@ def test_the_drivers_answers():
     info, device = device_info(), jax.devices()[0]
     assert info.name in subprocess.check_output(["nvidia-smi", "-L"], text=True)
     assert info.sm_count == device.core_count and 40 << 20 <= info.l2_bytes <= 60 << 20
-    per_card = {"name": info.name, "sm_count": info.sm_count, "l2_bytes": info.l2_bytes}
+    assert 1.9e12 < info.memory_bandwidth < 5.1e12
+    per_card = {name: getattr(info, name) for name in ("name", "sm_count", "l2_bytes", "memory_bandwidth")}
     assert info == dataclasses.replace(hardware.H100, **per_card)

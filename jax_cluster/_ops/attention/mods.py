@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jax_cluster._ops.matmul.elementwise import Elementwise, NotFusable, applied, flattened
+from jax_cluster._ops.matmul.elementwise import Constant, Elementwise, NotFusable, applied, flattened
 from jax_cluster._runtime import hardware
 from jax_cluster._runtime.dispatch import warn_once
 from jax_cluster._runtime.transforms.sharding import varying_alike
@@ -44,6 +44,19 @@ class Mod:
         """The same in every process, and for other constants."""
         names = [operation.primitive for operation in self.program.operations] if self.program else []
         return f"{zlib.crc32(' '.join(names).encode()):08x}"
+
+    @property
+    def ends_in_sum(self) -> bool:
+        """Of two values. A compiler may drop a constant term."""
+        if self.program is None or isinstance(self.program.result, Constant):
+            return False
+        number = self.program.result - len(self.slopes)  # The arguments come first.
+        last = self.program.operations[number] if number >= 0 else None
+        return (
+            last is not None
+            and last.primitive in ("add", "sub")
+            and all(isinstance(x, int) for x in last.inputs)
+        )
 
     def __call__(self, *arguments: jax.Array) -> jax.Array:
         """On `[b, n, t, s]` arrays that broadcast. A program, unlike a jaxpr, holds under any mesh."""

@@ -67,9 +67,11 @@ class Modify(ScoreStep):
     function: Callable[[jax.Array], jax.Array]
     # Its derivative by the logit, or with a number by that operand. None stands for 1.
     slope: Callable[[jax.Array, int | None], jax.Array | None] = lambda logits, operand: None
+    ends_in_sum: bool = False
 
     def forward(self, logits: Logits) -> Logits:
-        return Logits(self.function(logits.value()) + 0.0)  # See `Scores` for the sum.
+        modified = self.function(logits.value())
+        return Logits(modified if self.ends_in_sum else modified + 0.0)  # See `Scores` for why it must.
 
     def derivative(self, before: Logits, after: Logits) -> jax.Array | None:
         return self.slope(before.value(), None)

@@ -2,12 +2,14 @@
 
 import dataclasses
 import itertools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jax_cluster
+from jax_cluster._ops.attention.kernel import backward
 from tests.ops.attention import oracle
 from tests.support.accuracy import assert_accurate, assert_residual
 
@@ -40,6 +42,7 @@ class Case:
     d_residual: bool = False  # The residual has a cotangent too.
     deterministic: bool = False
     config: object = None
+    adds_query: bool = True  # dQ is added up as for long sequences. Otherwise the kernels choose.
 
     def __repr__(self):
         changed = (f for f in dataclasses.fields(self) if getattr(self, f.name) != f.default)
@@ -113,9 +116,15 @@ def function(case, implementation="kernel", gradients=True):
         if not gradients:
             return attend(floats, arrays)[1]
         _, pull_back, results = jax.vjp(lambda floats: attend(floats, arrays), floats, has_aux=True)
-        return results | pull_back(cotangents)[0]
+        with backward_kernels_of(case):
+            return results | pull_back(cotangents)[0]
 
     return run
+
+
+def backward_kernels_of(case):
+    thresholds = backward._KEYS_AT_BREAK_EVEN
+    return mock.patch.dict(thresholds, dict.fromkeys(thresholds, 0) if case.adds_query else {})
 
 
 def check(case, implementation="kernel", run=jax.jit, gradients=True):
@@ -194,6 +203,7 @@ def random_case(seed):
         traced=pick(False, True),
         d_residual=bool(maybe(True)),
         deterministic=bool(maybe(True, 0.2)),
+        adds_query=pick(False, True),
     )
 
 
@@ -204,11 +214,15 @@ COMMON = {
     "causal_h64_ragged": Case(T=333, N=9, K=3, H=64, causal=True),
     "ragged_float16": Case(T=200, S=77, K=4, dtype="float16"),
     "more_tiles_than_blocks": Case(B=5, T=700, N=12, K=6, causal=True),
+    "few_keys_a_query": Case(B=3, T=1000, N=6, causal=True, key_lengths=(1000, 300, 65), adds_query=False),
     "whole_groups": Case(B=11, T=260, N=16, K=8, H=64, causal=True),
 }
 OPTIONS = {
     "h256": Case(T=300, H=256, causal=True),
     "h192_value128": Case(T=300, H=192, value_dim=128, causal=True),
+    "h192_value128_on_every_sm": Case(B=3, T=700, N=8, K=8, H=192, value_dim=128, causal=True),
+    "h256_value64": Case(T=300, H=256, value_dim=64),
+    "h72_value256": Case(T=300, H=72, value_dim=256),
     "h40_value104": Case(T=150, H=40, value_dim=104),
     "window": Case(T=700, causal=True, window=(130, 0)),
     "window_h256_lengths": Case(T=600, H=256, window=(70, 130), key_lengths=(600, 333), bias="NS"),

@@ -92,7 +92,8 @@ class FunctionCase:
 
         def run(floats, others, cotangents):
             _, pull_back, results = jax.vjp(lambda floats: attend(floats, *others), floats, has_aux=True)
-            return results | pull_back(cotangents)[0]
+            with cases.backward_kernels_of(case):
+                return results | pull_back(cotangents)[0]
 
         return run
 

@@ -46,6 +46,7 @@ def by_name(reports):
     [
         ((4, 4096, 32, 32, 64), {"is_causal": True}, "192x128", ["128x128"]),
         ((2, 8192, 32, 8, 128), {"is_causal": True}, "multicast", ["64x128"]),
+        ((16, 1024, 16, 16, 128), {"is_causal": True}, "128x128", ["64x128_keys", "128x64_queries"]),
         ((2, 8192, 8, 8, 256), {"is_causal": True}, "128x64", ["64x64_keys", "64x64_queries"]),
         (
             (1, 512, 8, 8, 128, 32768),

@@ -121,8 +121,8 @@ def test_no_visible_tile_is_skipped_and_no_hidden_logit_is_in_a_clear_one(name):
         call = per_logit.Call(*arguments.normalize(floats["query"], floats["key"], floats["value"]), None)
         call.add_mask_mod(functools.partial(function, captured))
         mask = Mask.of(call.operands, call.options, Tiling(*case.shape, 128, 64, keys_are_rows))
-        place, spans = jnp.argsort(mask.lists.tiles), mask.spans()
-        return place < spans.stop[..., None], place < spans.clear_stop[..., None]
+        tiles, stop = mask.lists.tiles, mask.spans().stop
+        return jnp.argsort(tiles) < stop[..., None], jnp.sort(tiles) % 2 == 1
 
     for keys_are_rows in (False, True):
         tiles = (visible.mT if keys_are_rows else visible).reshape(1, 2, 8, 128, 16, 64)

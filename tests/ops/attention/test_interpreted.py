@@ -21,6 +21,7 @@ CASES = {
     ),
     "narrow_window": Case(B=1, T=450, N=2, K=1, window=(70, 30)),
     "wide_heads": Case(B=1, T=200, N=2, K=1, H=192, value_dim=136, causal=True, bias="NS", soft_cap=5.0),
+    "wide_keys": Case(B=1, T=200, N=2, K=2, H=192, value_dim=128, causal=True, key_lengths=(150,)),
     "lengths_and_sinks": Case(
         T=140, S=200, N=1, K=1, key_lengths=(0, 131), query_lengths=(100, 70), sinks=True, d_residual=True
     ),

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jax_cluster._ops.attention.kernel.mask import Mask
-from jax_cluster._ops.attention.kernel.schedule import schedule
+from jax_cluster._ops.attention.kernel.schedule import goes_by_head, schedule
 from jax_cluster._ops.attention.kernel.tiling import Tiling
 from jax_cluster._ops.attention.operands import Operands, Options
 
@@ -103,3 +103,27 @@ def test_spans_are_exact_for_every_end_of_a_band(keys_are_rows):
             np.testing.assert_array_equal(
                 (clear_start <= index) & (index < clear_stop), every, f"band {low, high}"
             )
+
+
+def dealt(operands, tiling, **how):
+    """Each block's rows of the table."""
+    mask = Mask.of(operands, Options(scale=1.0, band=(-tiling.rows, tiling.columns)), tiling)
+    plan = schedule(mask, heads=tiling.heads, blocks=132, bytes_per_head=1 << 17, **how)
+    return [np.asarray(plan.fields)[block, : plan.counts[block]] for block in range(plan.blocks)]
+
+
+def test_examples_of_any_lengths_load_the_blocks_evenly():
+    lengths = jnp.asarray(np.random.default_rng(0).integers(64, 513, 32))
+    operands = Operands(None, None, None, query_lengths=lengths, key_lengths=lengths)
+    lists = dealt(operands, Tiling(32, 12, 512, 512, 128, 128, keys_are_rows=True), in_step=True)
+    assert len({tuple(work[:3]) for works in lists for work in works}) == 32 * 12 * 4
+    loads = [(works[:, 4] - works[:, 3]).sum() for works in lists]
+    assert max(loads) < 1.12 * np.mean(loads)
+
+
+@pytest.mark.parametrize("lengths", [None, jnp.full(8, 1024)], ids=["static", "traced"])
+def test_examples_that_share_a_bias_go_head_by_head(lengths):
+    operands = Operands(None, None, None, jnp.zeros((1, 16, 2, 2)), key_lengths=lengths)
+    lists = dealt(operands, Tiling(8, 16, 1024, 1024, 128, 128), by_head=goes_by_head(operands))
+    assert len({tuple(work[:3]) for works in lists for work in works}) == 8 * 16 * 8
+    assert {works[0, 1] for works in lists} == {0, 1, 2}

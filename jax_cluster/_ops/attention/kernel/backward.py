@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_cluster._ops.attention.gradients import BackwardOperands, KeySums, Wanted
 from jax_cluster._ops.attention.kernel import backward_narrow, backward_query, backward_rows, backward_wide
@@ -19,7 +20,12 @@ from jax_cluster._ops.attention.kernel.tiling import Tiling
 from jax_cluster._ops.attention.operands import Operands, Options
 from jax_cluster._ops.attention.score_steps import score_form
 from jax_cluster._pipeline.registers import PANEL, ROWS, STRIP
-from jax_cluster._runtime.hardware import target_device
+from jax_cluster._runtime.hardware import H100, target_device
+
+_KEYS_AT_BREAK_EVEN = {
+    PANEL: 400,
+    2 * PANEL: 800,
+}  # That a tile of queries sees, on an H100, by the heads' width.
 
 
 def backward(x: BackwardOperands, options: Options, wanted: Wanted) -> KeySums:
@@ -31,7 +37,7 @@ def backward(x: BackwardOperands, options: Options, wanted: Wanted) -> KeySums:
     tiling = Tiling(B, N, S, T, kernel.KEY_TILE, query_tile, keys_are_rows=True)
     mask = Mask.of(operands, options, tiling, _work_heads(tiling, operands.key.shape[2]))
     needs_query_kernel = kernel is backward_wide or options.deterministic or wanted.scale or wanted.by_rows
-    adds_query = not needs_query_kernel and _sums_are_small(operands, query_tile)
+    adds_query = not needs_query_kernel and _adding_pays(operands, options, key_width, query_tile)
     softmax = Softmax(score_form(operands, options))
     prepared = backward_rows.prepare(x, softmax, (query_tile, key_width) if adds_query else None)
 
@@ -66,10 +72,18 @@ def backward(x: BackwardOperands, options: Options, wanted: Wanted) -> KeySums:
     )
 
 
-def _sums_are_small(operands: Operands, query_tile: int) -> bool:
-    """Whether dQ in float32 and in whole tiles is in proportion to the operands. In short sequences it is not."""
+def _adding_pays(operands: Operands, options: Options, key_width: int, query_tile: int) -> bool:
+    """Whether to add up dQ in float32, or else to compute it in a kernel of its own, with two more products.
+
+    Clearing, adding to and rounding the sums is bound by memory, and costs the same however few keys a query sees.
+    In whole tiles they may also be far larger than the operands.
+    """
     (_, T, N, _), (_, S, K, _) = operands.query.shape, operands.key.shape
-    return 2 * round_up(T, query_tile) * N <= 3 * max(T * N, S * K)
+    low, high = options.band or (-T, S)
+    tiles = np.arange(0, T, backward_narrow.KEY_TILE)
+    seen = np.clip(tiles + backward_narrow.KEY_TILE + high, 0, S) - np.clip(tiles + low, 0, S)
+    break_even = _KEYS_AT_BREAK_EVEN[key_width] * H100.memory_bandwidth / target_device().memory_bandwidth
+    return bool(seen.mean() > break_even) and 2 * round_up(T, query_tile) * N <= 3 * max(T * N, S * K)
 
 
 def _schedule_of_keys(operands: Operands, mask: Mask, ordered_sums: tuple[int, ...] | None) -> Schedule:
@@ -135,10 +149,8 @@ def _query_gradient(
     x: BackwardOperands, options: Options, prepared: Prepared, wanted: Wanted
 ) -> backward_query.Results:
     (B, T, N, H), (_, S, K, value_dim) = x.primal.query.shape, x.primal.value.shape
-    plan = backward_query.plan_for(
-        round_up(H, PANEL), round_up(value_dim, PANEL), wanted.scale, wanted.by_rows
-    )
-    mask = Mask.of(x.primal, options, Tiling(B, N, T, S, plan.query_tile, plan.key_tile))
+    plan = backward_query.Plan(round_up(H, PANEL), round_up(value_dim, PANEL), wanted.scale, wanted.by_rows)
+    mask = Mask.of(x.primal, options, Tiling(B, N, T, S, plan.query_tile, backward_query.KEY_TILE))
     streamed = 2 * S * (H + value_dim) * K // N
     work = schedule(
         mask,

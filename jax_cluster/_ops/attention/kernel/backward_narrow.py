@@ -27,8 +27,6 @@ from jax_cluster.primitives.smem import Ref
 from jax_cluster.primitives.turns import Turns
 
 KEY_TILE = CONSUMERS * ROWS
-VALUE_STAGES = 1
-SUMS_AHEAD = False
 
 
 def widths(key_width: int, value_width: int) -> tuple[int, int, int]:
@@ -46,7 +44,7 @@ def run(inputs: Inputs, sums: Sums) -> tuple[jax.Array, jax.Array]:
         blocks=inputs.schedule.blocks,
         results=KeyBlock.results(inputs),
         scratch=(
-            KeyBlock.scratch(inputs, key_stages=2, value_stages=VALUE_STAGES if sums.query is None else 1),
+            KeyBlock.scratch(inputs, key_stages=2),
             Staging.scratch(CONSUMERS, dtype),
             None if sums.query is None else LateQueryGradient.scratch(tiling, dtype),
         ),
@@ -65,7 +63,7 @@ def _kernel(
     block = KeyBlock(inputs, pipelines)
     run_roles(
         CONSUMERS,
-        producers=[lambda: block.load_queries(sums.query if SUMS_AHEAD else None), block.load_keys],
+        producers=[block.load_queries, block.load_keys],
         consume=lambda i: _Consumer(block, sums, i, Staging(staging, i), exchange).run(d_key, d_value),
     )
 
@@ -186,10 +184,7 @@ class _Consumer:
     def own_keys_and_values(self, step: _Step) -> tuple[list[Ref], list[Ref]]:
         work_index = step.work_index + opaque_zero(step.overall)
         rows, keys, values = half(self.warpgroup, opaque_zero(work_index)), self.block.keys, self.block.values
-        tiles = (
-            keys.tiles.panels(keys.slot(work_index)),
-            values.tiles.panels(opaque_zero(work_index) if values.stages == 1 else values.slot(work_index)),
-        )
+        tiles = keys.tiles.panels(keys.slot(work_index)), values.tiles.panels(opaque_zero(work_index))
         return [panel.at[rows] for panel in tiles[0]], [panel.at[rows] for panel in tiles[1]]
 
     def finished_under_product(self, weights: Weights, kept: jax.Array | None) -> tuple[Weights, jax.Array]:

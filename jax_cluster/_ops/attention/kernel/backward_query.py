@@ -5,7 +5,6 @@ It keeps a tile of queries and streams the keys, so each sum has one order. The 
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -25,6 +24,7 @@ from jax_cluster._pipeline.registers import (
     PANEL,
     ROWS,
     STRIP,
+    accumulate,
     across,
     dot_rows,
     with_accumulators,
@@ -36,16 +36,13 @@ from jax_cluster.primitives.scalar import opaque_zero
 from jax_cluster.primitives.smem import Ref
 from jax_cluster.primitives.turns import Turns
 
+KEY_TILE = ROWS
+
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
     key_width: int
     value_width: int
-    consumers: int
-    key_tile: int
-    stages: int
-    query_stages: int
-    staging_panels: int
     wants_scale: bool = False
     wanted_operands: tuple[int, ...] = ()  # See `Wanted.by_rows`.
 
@@ -54,18 +51,17 @@ class Plan:
         return SCALE_SUMS * (self.wants_scale + len(self.wanted_operands))
 
     @property
-    def accumulators(self) -> list[int]:
-        """The widths of dQ's. Only a tile of 64 keys can be one operand whatever its width."""
-        return [self.key_width] if self.key_tile == ROWS else [PANEL] * (self.key_width // PANEL)
+    def consumers(self) -> int:
+        """As many as shared memory has room for."""
+        return 2 if self.key_width + self.value_width <= 5 * PANEL else 1
+
+    @property
+    def stages(self) -> int:
+        return 4 if self.key_width + self.value_width <= 4 * PANEL else 2
 
     @property
     def query_tile(self) -> int:
         return self.consumers * ROWS
-
-
-def plan_for(key_width: int, value_width: int, wants_scale: bool, wanted_operands: tuple[int, ...]) -> Plan:
-    consumers = 2 if max(key_width, value_width) <= 2 * PANEL else 1
-    return Plan(key_width, value_width, consumers, ROWS, 2 * consumers, 1, 2, wants_scale, wanted_operands)
 
 
 class Results(NamedTuple):
@@ -87,15 +83,15 @@ def run(inputs: Inputs, plan: Plan) -> Results:
     scale_sums = jax.ShapeDtypeStruct((B, N, plan.row_sums, round_up(T, ROWS)), jnp.float32)
     (results,) = launch(
         functools.partial(_kernel, plan),
-        name=f"attention_backward_{plan.query_tile}x{plan.key_tile}_queries",
+        name=f"attention_backward_{plan.query_tile}x{KEY_TILE}_queries",
         consumers=plan.consumers,
         blocks=inputs.schedule.blocks,
         results=[
             Results(jax.ShapeDtypeStruct(query.shape, query.dtype), scale_sums if plan.row_sums else None)
         ],
         scratch=(
-            Staging.scratch(plan.consumers, query.dtype, plan.staging_panels),
-            *(pipeline([kept], stages=plan.query_stages) for kept in (inputs.query, inputs.d_output)),
+            Staging.scratch(plan.consumers, query.dtype),
+            *(pipeline([kept], stages=1) for kept in (inputs.query, inputs.d_output)),
             *(pipeline([streamed], stages=plan.stages) for streamed in (inputs.key, inputs.value)),
         ),
     )(inputs)
@@ -146,36 +142,28 @@ class _Consumer:
         for pipeline in kept:
             pipeline.wait(work_index)
 
-        def sum_over_keys(*d_query: Ref) -> tuple[jax.Array, list[jax.Array]]:
+        def sum_over_keys(d_query: Ref) -> tuple[jax.Array, list[jax.Array]]:
             def step(i: jax.Array, scale_sums: list[jax.Array]) -> list[jax.Array]:
                 place = self.inputs.mask.resolved(start._replace(column_tile=start.column_tile + i), work.row)
-                parts = self.step(work_index, work, place, first_step + i, lse, delta, d_query)
+                parts = self.step(work, place, first_step + i, lse, delta, d_query)
                 return [so_far + part for so_far, part in zip(scale_sums, parts, strict=True)]
 
             nothing = [zeros(STRIP)] * self.plan.row_sums
             scale_sums = lax.fori_loop(0, work.steps, step, nothing)
-            return jnp.concatenate([part[...] for part in d_query], axis=1), scale_sums
+            return d_query[...], scale_sums
 
-        d_query, scale_sums = with_accumulators(sum_over_keys, *self.plan.accumulators)
+        d_query, scale_sums = with_accumulators(sum_over_keys, self.plan.key_width)
         pl.when(first_row >= 0)(lambda: self.store(start, d_query, scale_sums))
         for pipeline in kept:
             pipeline.release(work_index)
         return first_step + work.steps
 
     def step(
-        self,
-        work_index: jax.Array,
-        work: Work,
-        place: Place,
-        step: jax.Array,
-        lse: jax.Array,
-        delta: jax.Array,
-        d_query: Sequence[Ref],
+        self, work: Work, place: Place, step: jax.Array, lse: jax.Array, delta: jax.Array, d_query: Ref
     ) -> list[jax.Array]:
         """Adds to `d_query`, and returns each thread's parts of the scale's sums."""
         (queries, d_outputs, keys, values), inputs = self.pipelines, self.inputs
-        slot, only_slot = keys.slot(step), queries.slot(work_index) + opaque_zero(step)
-        key_tile = self.plan.key_tile
+        slot, only_slot = keys.slot(step), opaque_zero(step)
 
         def differentiate(products: Ref, d_weights: Ref) -> tuple[jax.Array, list[jax.Array]]:
             self.ping_pong.take()
@@ -188,12 +176,12 @@ class _Consumer:
             loaded, kept = inputs.scoring.load(place), inputs.scoring.kept(place)
             scores = plgpu.wgmma_accumulator_load(products, wait_n=running)
             weights = inputs.weights(
-                scores, loaded, across(lse, key_tile), place, work.spans
+                scores, loaded, across(lse, KEY_TILE), place, work.spans
             )  # P = exp(S - lse)
             # ptxas would move the exponentials behind the wait for dP. It moves nothing past this wait, a branch.
             with_derivative = lax.optimization_barrier(weights.with_derivative)
             values.wait(step + 1)
-            difference = inputs.scoring.through_dropout(d_weights[...], kept) - across(delta, key_tile)
+            difference = inputs.scoring.through_dropout(d_weights[...], kept) - across(delta, KEY_TILE)
             d_scores = with_derivative * difference  # dS = P (dP - delta)
             terms = list[jax.Array]()
             if self.plan.wants_scale:
@@ -203,12 +191,9 @@ class _Consumer:
             return d_scores, list(map(strip_sum, terms))
 
         keys.wait(step)
-        d_scores, scale_parts = with_accumulators(differentiate, key_tile, key_tile)
+        d_scores, scale_parts = with_accumulators(differentiate, KEY_TILE, KEY_TILE)
         values.release(step)
-        d_scores = d_scores.astype(self.results.d_query.dtype)
-        parts = [keys.tiles.whole.at[slot]] if len(d_query) == 1 else keys.tiles.panels(slot)
-        for accumulator, part in zip(d_query, parts, strict=True):
-            plgpu.wgmma(accumulator, d_scores, part)  # dQ += dS K
+        accumulate(d_query, d_scores.astype(self.results.d_query.dtype), keys.tiles, slot)  # dQ += dS K
         plgpu.wgmma_wait(0)
         keys.release(step)
         return scale_parts

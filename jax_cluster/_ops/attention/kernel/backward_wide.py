@@ -22,9 +22,10 @@ from jax_cluster._ops.attention.kernel.backward_inputs import Inputs
 from jax_cluster._ops.attention.kernel.key_block import CONSUMERS, KeyBlock, Sums
 from jax_cluster._ops.attention.kernel.roles import launch, run_roles
 from jax_cluster._ops.attention.kernel.schedule import Work
+from jax_cluster._ops.attention.kernel.tiles import round_up
 from jax_cluster._ops.attention.kernel.tiling import Place
 from jax_cluster._pipeline.pipeline import PipelineScratch
-from jax_cluster._pipeline.registers import MATRIX, ROWS, accumulate, with_accumulators
+from jax_cluster._pipeline.registers import MATRIX, PANEL, ROWS, accumulate, with_accumulators
 from jax_cluster._pipeline.staging import Staging
 from jax_cluster.primitives.scalar import Index, opaque_zero
 from jax_cluster.primitives.smem import Ref, tiled_smem
@@ -45,7 +46,7 @@ class _Step(NamedTuple):
     work: Work
     place: Place
     slot: Index  # Of the queries.
-    only_slot: Index  # Of the keys and the values: an `opaque_zero`.
+    key_slot: Index  # And of the values.
 
 
 def widths(key_width: int, value_width: int) -> tuple[int, int, int]:
@@ -57,6 +58,10 @@ def run(inputs: Inputs, sums: Sums) -> tuple[jax.Array, jax.Array]:
     """dK and dV. Adds to `sums`, which has no dQ."""
     dtype = inputs.key.array.dtype
     d_scores = tiled_smem((KEY_TILE, ROWS), dtype)
+    has_room = (
+        round_up(inputs.key.array.shape[3], PANEL) + round_up(inputs.value.array.shape[3], PANEL) <= 5 * PANEL
+    )
+    stages = 2 if has_room else 1  # With two, the next work item's keys and values arrive ahead of it.
     return launch(
         _kernel,
         name=f"attention_backward_{ROWS}x{KEY_TILE}_keys",
@@ -66,7 +71,7 @@ def run(inputs: Inputs, sums: Sums) -> tuple[jax.Array, jax.Array]:
         scratch=(
             Staging.scratch(1, dtype, panels=1),
             _Exchange(Staging.scratch(1, dtype), d_scores, plgpu.Barrier(), plgpu.Barrier()),
-            KeyBlock.scratch(inputs, key_stages=1),
+            KeyBlock.scratch(inputs, key_stages=stages, value_stages=stages),
         ),
     )(inputs, sums)
 
@@ -103,7 +108,7 @@ def _value_step(block: KeyBlock, exchange: _Exchange, sums: Sums, step: _Step, d
     inputs, dtype = block.inputs, exchange.d_scores.dtype
 
     def multiply(products: Ref) -> jax.Array:
-        keys, queries = block.keys.tiles.panels(step.only_slot), block.queries.tiles.panels(step.slot)
+        keys, queries = block.keys.tiles.panels(step.key_slot), block.queries.tiles.panels(step.slot)
         block.per_query.start_products(products, keys, queries, step.slot)
         return products[...]
 
@@ -121,7 +126,7 @@ def _value_step(block: KeyBlock, exchange: _Exchange, sums: Sums, step: _Step, d
 
 def _key_step(block: KeyBlock, exchange: _Exchange, step: _Step, d_key: Ref) -> None:
     def multiply(d_weights: Ref) -> jax.Array:
-        values, d_outputs = block.values.tiles.panels(step.only_slot), block.d_outputs.panels(step.slot)
+        values, d_outputs = block.values.tiles.panels(step.key_slot), block.d_outputs.panels(step.slot)
         block.per_query.start_d_weights(d_weights, values, d_outputs, step.slot)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # The last work item's dK left through dP's buffer.
         kept = block.inputs.scoring.kept(step.place)
@@ -154,9 +159,8 @@ def _consume(
         def _(i: jax.Array) -> None:
             step = first_step + i
             block.queries.wait(step)
-            take_step(
-                _Step(work, block.place(work, i), block.queries.slot(step), opaque_zero(step)), gradient
-            )
+            slots = block.queries.slot(step), block.keys.slot(work_index) + opaque_zero(step)
+            take_step(_Step(work, block.place(work, i), *slots), gradient)
             plgpu.wgmma_wait(0)
             block.queries.release(step)
 

@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_cluster._ops.attention.kernel import per_query
 from jax_cluster._ops.attention.kernel.backward_inputs import Inputs
@@ -26,7 +25,6 @@ from jax_cluster.primitives.scalar import Index, unsigned_divmod
 from jax_cluster.primitives.smem import Ref
 
 CONSUMERS = 2
-AHEAD = 0
 
 
 class Sums(NamedTuple):
@@ -112,28 +110,10 @@ class KeyBlock:
             self.keys.fill(work_index, corner)
             self.values.fill(work_index, corner)
 
-    def load_queries(self, sums: Ref | None = None) -> None:
+    def load_queries(self) -> None:
         def load_work(work_index: jax.Array, step: jax.Array) -> jax.Array:
             work = self.schedule[work_index]
-
-            @pl.loop(0, self.steps(work))
-            def _(i: jax.Array) -> None:
-                self._load_step(step + i, self.place(work, i))
-                if AHEAD:
-                    over = i + AHEAD - self.steps(work)
-                    later = self.schedule[
-                        jnp.minimum(work_index + (over >= 0).astype(jnp.int32), self.schedule.count - 1)
-                    ]
-                    place = self.place(
-                        later, jnp.minimum(jnp.where(over >= 0, over, i + AHEAD), self.steps(later) - 1)
-                    )
-                    row = place.column_tile * self.queries.tiles.rows
-                    tokens = place.batch_index, row, place.head, 0
-                    self.queries.prefetch(tokens, tokens, (place.batch_index, place.head, 0, row))
-                    if sums is not None:
-                        for half in range(2):
-                            plgpu.async_prefetch(sums.at[CONSUMERS * self.tile_number(place) + half])
-
+            pl.loop(0, self.steps(work))(lambda i: self._load_step(step + i, self.place(work, i)))
             return step + self.steps(work)
 
         lax.fori_loop(0, self.schedule.count, load_work, jnp.int32(0))

@@ -228,7 +228,9 @@ class Mask:
     def is_clear(self, place: Place, spans: Spans) -> jax.Array | bool:
         if self.hides_nothing:
             return True
-        return (spans.clear_start <= place.in_span) & (place.in_span < spans.clear_stop)
+        if place.is_clear is not None:
+            return place.is_clear
+        return (spans.clear_start <= place.column_tile) & (place.column_tile < spans.clear_stop)
 
     def hide(self, logits: jax.Array, place: Place) -> jax.Array:
         if self.hides_nothing:

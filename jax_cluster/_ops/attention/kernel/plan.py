@@ -39,7 +39,7 @@ class Plan:
     key_splits: int
     merges_globally: bool  # The blocks that split the keys are no cluster.
     pairs: Pairs
-    staging_panels: int = 2
+    staging_panels: int = 2  # Of each consumer. Merging splits takes both.
 
     @property
     def consumers(self) -> int:
@@ -67,7 +67,7 @@ def forward_plan(operands: Operands, options: Options) -> Plan:
     config, limit = options.config or AttentionConfig(), target_device().shared_memory_per_block
     widths = round_up(H, PANEL), round_up(value_dim, PANEL)
     query_tile = config.query_tile or _query_tile(operands, options, max(widths))
-    key_tile = config.key_tile or _key_tile(operands, options, max(widths), query_tile)
+    key_tile = config.key_tile or _key_tile(operands, options, widths, query_tile)
     steps = _longest_span(operands, options) // key_tile
     key_splits, merges_globally = config.key_splits or 1, False
     if not (config.key_splits or config.multicast):
@@ -112,7 +112,8 @@ def _rows_pair_up(operands: Operands, options: Options, query_tile: int) -> bool
 
 def _query_tile(operands: Operands, options: Options, width: int) -> int:
     """Narrow heads are bound by the softmax, so more consumers pay, if the options leave them the registers."""
-    B, T, N, _ = operands.query.shape
+    (B, T, N, _), S = operands.query.shape, operands.key.shape[1]
+    low, high = options.band or (-T, S)
     if T <= ROWS:
         return ROWS
     if (
@@ -124,18 +125,21 @@ def _query_tile(operands: Operands, options: Options, width: int) -> int:
         return 2 * ROWS
 
     def time(tile: int) -> float:
-        return pl.cdiv(B * N * pl.cdiv(T, tile), target_device().sm_count) * tile / _NARROW_SPEEDS[tile]
+        """Under a window, a taller tile visits more keys that its queries do not see."""
+        waves = pl.cdiv(B * N * pl.cdiv(T, tile), target_device().sm_count)
+        return waves * tile * min(S, round_up(max(high - low, 0) + tile, 2 * ROWS)) / _NARROW_SPEEDS[tile]
 
     return min(_NARROW_SPEEDS, key=time)
 
 
-def _key_tile(operands: Operands, options: Options, width: int, query_tile: int) -> int:
-    bias = operands.bias
+def _key_tile(operands: Operands, options: Options, widths: tuple[int, int], query_tile: int) -> int:
+    (B, T, N, _), bias = operands.query.shape, operands.bias
     has_large_bias = bias is not None and 1 not in bias.shape[2:] and bias.dtype.itemsize != 2
-    lacks_registers = (
-        width > 128 or query_tile == 256 or has_large_bias or _loads_many_columns(operands, options)
-    )
-    return 64 if lacks_registers or operands.key.shape[1] <= 64 else 128
+    lacks_registers = query_tile == 256 or has_large_bias or _loads_many_columns(operands, options)
+    # Wider keys leave no room for more stages, or for merging splits.
+    is_unsplit = options.config is None and B * N * pl.cdiv(T, query_tile) >= target_device().sm_count
+    lacks_room = widths[0] > (192 if is_unsplit else 128) or widths[1] > 128
+    return 64 if lacks_registers or lacks_room or operands.key.shape[1] <= 64 else 128
 
 
 def _loads_many_columns(operands: Operands, options: Options) -> bool:

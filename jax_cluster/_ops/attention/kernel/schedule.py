@@ -22,6 +22,7 @@ from jax_cluster._runtime.arguments import INT32_MAX
 from jax_cluster._runtime.hardware import target_device
 
 _MOST_ITEMS_TO_BALANCE = 1 << 16  # More would slow tracing, and are balanced by their number.
+_MOST_PAIRS_TO_COMPARE = 1 << 23
 _WORK_OVERHEAD = 0.5  # In steps.
 _WAVES_IN_SECTION = 4  # At least, or dealing back and forth would not even out.
 
@@ -181,7 +182,13 @@ def _snake(xp: ModuleType, costs: Integers, section: int, blocks: int) -> tuple[
 
 
 def _ascending(xp: ModuleType, keys: Integers) -> Integers:
-    return xp.argsort(keys, axis=1, stable=True)
+    """A stable `argsort` of each row. XLA sorts a thousand numbers in 10 µs, and compares all their pairs in 2."""
+    if xp is np or keys.size * keys.shape[1] > _MOST_PAIRS_TO_COMPARE:
+        return xp.argsort(keys, axis=1, stable=True)
+    index = jnp.arange(keys.shape[1])[None]
+    own, other = keys[..., None], keys[:, None]
+    places = ((other < own) | ((other == own) & (index[:, None] < index[..., None]))).sum(axis=2)
+    return jnp.where(places[:, None] == index[..., None], index[:, None], 0).sum(axis=2)
 
 
 def goes_by_head(operands: Operands) -> bool:

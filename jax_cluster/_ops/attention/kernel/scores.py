@@ -103,4 +103,4 @@ def _step_of(mod: Mod, operands: Sequence[jax.Array]) -> Modify:
             return None
         return fields.run(program, [logits, *operands]).astype(jnp.float32)
 
-    return Modify(lambda logits: fields.run(mod.program, [logits, *operands]), slope)
+    return Modify(lambda logits: fields.run(mod.program, [logits, *operands]), slope, mod.ends_in_sum)

@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from jax_cluster._ops.attention.kernel.tiling import Place, Spans, Tiling
 from jax_cluster._ops.attention.mods import Mod
@@ -21,6 +23,7 @@ from jax_cluster._pipeline.streams import broadcast_index
 from jax_cluster.primitives.scalar import Index, unsigned_divmod
 from jax_cluster.primitives.smem import Ref
 
+_ENDS = {jnp.dtype(jnp.bool_): (False, True), jnp.dtype(jnp.int32): (-(2**31), 2**31 - 1)}
 _SAFE_INTEGER = 2.0**30  # A result that float32 puts below this has not overflowed.
 
 
@@ -42,7 +45,10 @@ def of_blocks(blocks: jax.Array, tiling: Tiling) -> Interval:
 
 
 def _range_of(by_tile: jax.Array) -> Interval:
-    return Interval(by_tile.min(axis=(3, 5)), by_tile.max(axis=(3, 5)))
+    """As one reduction, for which XLA launches one kernel."""
+    lowest, highest = np.array(_ENDS.get(by_tile.dtype, (-np.inf, np.inf)), by_tile.dtype)
+    widen = lambda x, y: Interval(jnp.minimum(x.low, y.low), jnp.maximum(x.high, y.high))
+    return lax.reduce(Interval(by_tile, by_tile), Interval(highest, lowest), widen, (3, 5))
 
 
 def _of_constant(constant: Constant) -> Interval:
@@ -108,26 +114,29 @@ def _compared(name: str, x: Interval, y: Interval) -> Interval:
 
 
 def _anything(like: jax.Array) -> Interval:
-    ends = {jnp.dtype(jnp.bool_): (False, True), jnp.dtype(jnp.int32): (-(2**31), 2**31 - 1)}
-    return Interval(*(jnp.full_like(like, end) for end in ends.get(like.dtype, (jnp.nan, jnp.nan))))
+    return Interval(*(jnp.full_like(like, end) for end in _ENDS.get(like.dtype, (jnp.nan, jnp.nan))))
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class TileLists:
-    """For each tile of rows, the wholly visible column tiles in order, and then the partly visible ones."""
+    """For each tile of rows, the column tiles to visit."""
 
     tiling: Tiling = dataclasses.field(metadata={"static": True})
-    tiles: Ref  # [b, group of heads, row tile, place]
+    tiles: Ref  # [b, group of heads, row tile, place]: twice the column tile, plus 1 if it is wholly visible.
 
     @classmethod
     def of(cls, shown: Interval, groups: int, tiling: Tiling) -> tuple["TileLists", Spans]:
         """The heads of a group share a work item. No span is empty."""
         by_group = lambda x: x.reshape(len(x), min(groups, x.shape[1]), -1, *x.shape[2:])
         every, some = by_group(shown.low).all(axis=2), by_group(shown.high).any(axis=2)
-        tiles = jnp.argsort(jnp.where(every, 0, jnp.where(some, 1, 2)), axis=3).astype(jnp.int32)
-        stop, clear_stop = (x.sum(axis=3, dtype=jnp.int32) for x in (some, every))
-        return cls(tiling, tiles), Spans(0 * stop, jnp.maximum(stop, 1), 0 * stop, clear_stop)
+        stop = jnp.maximum(some.sum(axis=3, dtype=jnp.int32), 1)
+        tile = jnp.arange(tiling.column_tiles)[None, None, None]
+        due = tile % _period(stop, tiling.column_tiles)[..., None] if tiling.keys_are_rows else tile
+        _, tiles = lax.sort(
+            (jnp.where(some, due, tiling.column_tiles), 2 * tile + (every & some)), num_keys=1
+        )
+        return cls(tiling, tiles), Spans(0 * stop, stop, 0 * stop, 0 * stop)
 
     def resolved(self, place: Place, work_row: Index) -> Place:
         """From a place whose `column_tile` is still a place in the list."""
@@ -138,4 +147,10 @@ class TileLists:
             unsigned_divmod(work_row - int(tiling.first_rows[0]), tiling.row_tile)[0],
             jnp.minimum(place.column_tile, tiling.column_tiles - 1),
         ]
-        return place._replace(column_tile=tile, listed=place.column_tile)
+        return place._replace(column_tile=tile >> 1, listed=place.column_tile, is_clear=tile & 1 == 1)
+
+
+def _period(lengths: jax.Array, column_tiles: int) -> jax.Array:
+    """Neighbours with short lists of one length are a band. They go round it in step: see `KeyBlock.place`."""
+    is_band = (lengths == jnp.roll(lengths, 1, axis=2)) | (lengths == jnp.roll(lengths, -1, axis=2))
+    return jnp.where(is_band & (2 * lengths <= column_tiles), lengths, column_tiles)

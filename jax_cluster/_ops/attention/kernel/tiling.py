@@ -70,7 +70,9 @@ class Place(NamedTuple):
     head: Index
     row: Index
     column_tile: Index
-    listed: Index | None = None  # Its place in the rows' `TileLists`, if there are any.
+    # With `TileLists`: its place in the rows' list, and whether it is wholly visible.
+    listed: Index | None = None
+    is_clear: jax.Array | None = None
 
     @property
     def in_span(self) -> Index:
@@ -80,7 +82,7 @@ class Place(NamedTuple):
 class Spans(NamedTuple):
     """For each `[batch, head, row tile]`, the column tiles that are partly, and wholly, visible.
 
-    With `TileLists`, these are places in the row tile's list.
+    With `TileLists`, the first two are places in the row tile's list, and the others are not used.
     """
 
     start: Integers
