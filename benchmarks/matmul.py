@@ -113,17 +113,21 @@ def swiglu(shape: Shape) -> Row:
 
 
 def gated_mlp(tokens: int, width: int, hidden: int) -> Row:
-    def step(gated: Any, product: Any, cotangent: jax.Array, *operands: jax.Array) -> Any:
-        out, pull_back = jax.vjp(lambda x, gate, up, down: product(gated(x, gate, up), down), *operands)
+    def step(mlp: Any, cotangent: jax.Array, *operands: jax.Array) -> Any:
+        out, pull_back = jax.vjp(mlp, *operands)
         return out, pull_back(cotangent)
 
+    on_xla = functools.partial(step, lambda x, gate, up, down: xla_swiglu(x, gate, up) @ down)
     return Row(
         f"Gated MLP {tokens} tokens, {width}, {hidden}, forward and backward",
         [(tokens, width), (tokens, width), (width, hidden), (width, hidden), (hidden, width)],
         {
-            "ours": functools.partial(step, gated_matmul, matmul),
-            "XLA": functools.partial(step, xla_swiglu, jnp.dot),
-            CUBLAS: functools.partial(step, xla_swiglu, jnp.dot),
+            "ours": functools.partial(
+                step, functools.partial(jax_cluster.gated_mlp, implementation="kernel")
+            ),
+            "ours in two calls": functools.partial(step, lambda *x: matmul(gated_matmul(*x[:3]), x[3])),
+            "XLA": on_xla,
+            CUBLAS: on_xla,
         },
         flops((tokens, hidden, width), 9),
         calls=2,

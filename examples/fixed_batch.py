@@ -109,7 +109,8 @@ def float8_scales(model: llama.Llama, weights: llama.Weights, tokens: Array) -> 
     """Scales `[layers, K]` for keys and values, from their largest entries on a sample of text."""
     rope = llama.rope_tables(model.config, tokens.shape[1])
 
-    def attend(q: Array, k: Array, v: Array, largest: Array, layer: Array | None) -> tuple[Array, Array]:
+    def attend(heads: Array, largest: Array, layer: Array | None) -> tuple[Array, Array]:
+        q, k, v = operations.parted(heads, model.config.kv_heads)
         q, k = operations.rotate(q, rope), operations.rotate(k, rope)
         per_head = jnp.abs(jnp.stack([k, v])).max(axis=(1, 2, 4))
         return model.operations.attention(q, k, v), largest.at[:, layer].set(per_head.astype(jnp.float32))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
-from operations import Cluster, Plain, Rope, rotate, without_recipe
+from operations import Cluster, Plain, Rope, parted, rotate, without_recipe
 
 # {"embedding": [V, D], "layers": ..., "norm": [D]}, and "head": [V, D] unless it is the embedding.
 # "layers" is either one dict of stacked arrays, which is scanned, or a list of dicts, which is unrolled.
@@ -21,8 +21,8 @@ Weights = dict[str, Any]
 Stack = Callable[[str, Iterable[Array]], Any]
 # Stacked layers share one cache with a layers axis. A list of layers takes a list of caches.
 Cache = Any
-# (query, key, value, cache, layer index) -> (attention's output, cache)
-Attend = Callable[[Array, Array, Array, Cache, Array | None], tuple[Array, Cache]]
+# (the heads of query, key and value in one array, cache, layer index) -> (attention's output, cache)
+Attend = Callable[[Array, Cache, Array | None], tuple[Array, Cache]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +74,19 @@ class Config:
 
 SMOLLM2_135M = Config(49152, 30, 576, 1536, 9, 3, 64, tied_embeddings=True, rope_theta=100_000.0)
 LLAMA3_8B = Config(128256, 32, 4096, 14336, 32, 8, 128, rope_theta=500_000.0)
+QWEN3_30B_A3B = Config(
+    151936,
+    48,
+    2048,
+    768,
+    32,
+    4,
+    128,
+    norm_epsilon=1e-6,
+    rope_theta=1e6,
+    experts=Experts(128, 8),
+    head_norms=True,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +111,8 @@ class Llama:
         """Caches prompts `[B, T]`, padded on the right, and gives the `[B, V]` logits that follow each."""
         rope = rope_tables(self.config, tokens.shape[1])
 
-        def attend(q: Array, k: Array, v: Array, cache: Cache, layer: Array | None) -> tuple[Array, Cache]:
+        def attend(heads: Array, cache: Cache, layer: Array | None) -> tuple[Array, Cache]:
+            q, k, v = parted(heads, self.config.kv_heads)
             q, k = rotate(q, rope), rotate(k, rope)
             cache = self.operations.append(k, v, cache, lengths, page_table, layer)
             return self.operations.attention(q, k, v), cache
@@ -118,8 +132,8 @@ class Llama:
         """Caches new tokens `[B, T]`, which `lengths` includes, and gives their `[B, T, V]` logits."""
         rope = rope_tables(self.config, _capacity(cache, page_table))
 
-        def attend(q: Array, k: Array, v: Array, cache: Cache, layer: Array | None) -> tuple[Array, Cache]:
-            return self.operations.decode(q, k, v, cache, lengths, page_table, layer, rope, query_lengths)
+        def attend(heads: Array, cache: Cache, layer: Array | None) -> tuple[Array, Cache]:
+            return self.operations.decode(heads, cache, lengths, page_table, layer, rope, query_lengths)
 
         x, cache = self.run_layers(weights, tokens, cache, attend)
         return self._head(weights, x, jnp.float32), cache
@@ -142,9 +156,9 @@ class Llama:
             raise ValueError("a packed batch needs a paged cache, which the model on jax.nn lacks")
         rope = rope_tables(self.config, _capacity(cache, page_table))
 
-        def attend(q: Array, k: Array, v: Array, cache: Cache, layer: Array | None) -> tuple[Array, Cache]:
+        def attend(heads: Array, cache: Cache, layer: Array | None) -> tuple[Array, Cache]:
             output, cache = operations.decode(
-                q[0], k[0], v[0], cache, lengths, page_table, layer, rope, None, query_starts
+                heads[0], cache, lengths, page_table, layer, rope, None, query_starts
             )
             return output[None], cache
 
@@ -181,11 +195,12 @@ class Llama:
         config, operations = self.config, self.operations
         qkv = operations.linear(self._norm(x, layer["attention_norm"]), layer["qkv"])
         heads = qkv.reshape(*x.shape[:2], -1, config.head_dim)
-        # A kernel needs contiguous operands, so XLA copies each part that nothing else rewrites on its way there.
-        q, k, v = jnp.split(heads, [config.heads, config.heads + config.kv_heads], axis=2)
-        if config.head_norms:
-            q, k = self._norm(q, layer["query_norm"]), self._norm(k, layer["key_norm"])
-        attended, cache = attend(_scaled(q, config.multipliers.query), k, v, cache, index)
+        if config.head_norms or config.multipliers.query != 1:
+            q, k, v = parted(heads, config.kv_heads)
+            if config.head_norms:
+                q, k = self._norm(q, layer["query_norm"]), self._norm(k, layer["key_norm"])
+            heads = jnp.concatenate([_scaled(q, config.multipliers.query), k, v], axis=2)
+        attended, cache = attend(heads, cache, index)
         x = self._add_linear(x, attended.reshape(*x.shape[:2], -1), layer["out"])
         return self._add_mlp(layer, x), cache
 
@@ -193,7 +208,10 @@ class Llama:
         config, operations = self.config, self.operations
         normed = self._norm(x, layer["mlp_norm"])
         if config.experts is None:
-            return self._add_linear(x, operations.gated(normed, layer["gate"], layer["up"]), layer["down"])
+            matrices = layer["gate"], layer["up"], layer["down"]
+            if config.multipliers.residual == 1:
+                return operations.mlp(normed, *matrices, x)
+            return x + _scaled(operations.mlp(normed, *matrices), config.multipliers.residual)
         # In 16 bits the router's logits would often tie.
         logits = without_recipe(operations).linear(normed, layer["router"], out_dtype=jnp.float32)
         chosen, shares = route(logits, config.experts)
@@ -208,7 +226,8 @@ class Llama:
     def _without_cache(self, weights: Weights, tokens: Array) -> Array:
         rope = rope_tables(self.config, tokens.shape[1])
 
-        def attend(q: Array, k: Array, v: Array, cache: None, layer: Array | None) -> tuple[Array, None]:
+        def attend(heads: Array, cache: None, layer: Array | None) -> tuple[Array, None]:
+            q, k, v = parted(heads, self.config.kv_heads)
             return self.operations.attention(rotate(q, rope), rotate(k, rope), v), None
 
         return self.run_layers(weights, tokens, None, attend)[0]

@@ -1,6 +1,7 @@
 """The operations that the model needs, on `jax_cluster` and, for comparison, on plain JAX."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import jax
@@ -20,7 +21,7 @@ class Cluster:
     """Fused kernels and a paged cache."""
 
     implementation: Literal["kernel", "xla"] | None = None
-    recipe: Recipe | None = None  # For `linear` and `gated`. The experts and the loss take none.
+    recipe: Recipe | None = None  # For `linear` and `mlp`. The experts and the loss take none.
 
     def linear(
         self,
@@ -41,9 +42,11 @@ class Cluster:
             implementation=self.implementation,
         )
 
-    def gated(self, x: Array, w_gate: Matrix, w_up: Matrix) -> Array:
-        return jax_cluster.gated_matmul(
-            x, w_gate, w_up, recipe=self.recipe, implementation=self.implementation
+    def mlp(
+        self, x: Array, w_gate: Matrix, w_up: Matrix, w_down: Matrix, residual: Array | None = None
+    ) -> Array:
+        return jax_cluster.gated_mlp(
+            x, w_gate, w_up, w_down, residual=residual, recipe=self.recipe, implementation=self.implementation
         )
 
     def experts(
@@ -78,9 +81,7 @@ class Cluster:
 
     def decode(
         self,
-        q: Array,
-        k: Array,
-        v: Array,
+        heads: Array,
         cache: jax_cluster.KVCache,
         lengths: Array,
         page_table: Array | None,
@@ -90,9 +91,9 @@ class Cluster:
         query_starts: Array | None = None,
     ) -> tuple[Array, jax_cluster.KVCache]:
         return jax_cluster.decode_step(
-            q,
-            k,
-            v,
+            heads,
+            None,
+            None,
             cache,
             lengths,
             page_table,
@@ -116,6 +117,7 @@ class Plain:
     """`jnp.dot`, `lax.ragged_dot`, `jax.nn` and a contiguous cache. It decodes one token at a time."""
 
     attention_implementation: Literal["xla", "cudnn"] = "xla"
+    ragged_dot: Callable[[Array, Array, Array], Array] = jax.lax.ragged_dot
 
     def linear(
         self,
@@ -129,8 +131,11 @@ class Plain:
         y = jnp.dot(x, w.T if transposed else w, preferred_element_type=out_dtype)
         return y if residual is None else y + residual
 
-    def gated(self, x: Array, w_gate: Array, w_up: Array) -> Array:
-        return jax.nn.silu(jnp.dot(x, w_gate)) * jnp.dot(x, w_up)
+    def mlp(
+        self, x: Array, w_gate: Array, w_up: Array, w_down: Array, residual: Array | None = None
+    ) -> Array:
+        hidden = jax.nn.silu(jnp.dot(x, w_gate)) * jnp.dot(x, w_up)
+        return self.linear(hidden, w_down, residual)
 
     def experts(
         self, x: Array, w_gate: Array, w_up: Array, w_down: Array, chosen: Array, shares: Array
@@ -138,8 +143,8 @@ class Plain:
         order = jnp.argsort(chosen.ravel())
         sizes = jnp.bincount(chosen.ravel(), length=len(w_gate))
         rows = jnp.take(x.reshape(-1, x.shape[-1]), order // chosen.shape[-1], axis=0, mode="clip")
-        hidden = jax.nn.silu(jax.lax.ragged_dot(rows, w_gate, sizes)) * jax.lax.ragged_dot(rows, w_up, sizes)
-        outputs = jax.lax.ragged_dot(hidden, w_down, sizes)
+        hidden = jax.nn.silu(self.ragged_dot(rows, w_gate, sizes)) * self.ragged_dot(rows, w_up, sizes)
+        outputs = self.ragged_dot(hidden, w_down, sizes)
         # Each token gathers its results, where a scatter would need atomic additions.
         outputs = jnp.take(outputs, jnp.argsort(order), axis=0, mode="clip", unique_indices=True)
         return jnp.sum(shares[..., None] * outputs.reshape(*chosen.shape, -1), axis=-2).astype(x.dtype)
@@ -169,9 +174,7 @@ class Plain:
 
     def decode(
         self,
-        q: Array,
-        k: Array,
-        v: Array,
+        heads: Array,
         cache: ContiguousCache,
         lengths: Array,
         page_table: Array | None,
@@ -179,6 +182,7 @@ class Plain:
         rope: Rope,
         query_lengths: Array | None,
     ) -> tuple[Array, ContiguousCache]:
+        q, k, v = parted(heads, cache.k.shape[-2])
         if q.shape[1] != 1 or page_table is not None or query_lengths is not None:
             raise ValueError("Plain decodes one token of each sequence, with no page table")
         slots = lengths[:, None] - 1
@@ -201,6 +205,11 @@ def without_recipe(operations: Cluster | Plain) -> Cluster | Plain:
     if isinstance(operations, Cluster) and operations.recipe:
         return dataclasses.replace(operations, recipe=None)
     return operations
+
+
+def parted(heads: Array, kv_heads: int) -> list[Array]:
+    """Query, key and value, from the `[B, T, heads, H]` of one projection."""
+    return jnp.split(heads, [heads.shape[2] - 2 * kv_heads, heads.shape[2] - kv_heads], axis=2)
 
 
 def rotate(x: Array, rope: Rope) -> Array:

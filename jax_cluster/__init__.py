@@ -12,6 +12,7 @@ from jax_cluster._ops.im2col.api import im2col
 from jax_cluster._ops.loss.api import linear_cross_entropy
 from jax_cluster._ops.matmul.api import dot_general, gated_matmul, matmul
 from jax_cluster._ops.matmul.config import MatmulConfig
+from jax_cluster._ops.matmul.mlp import gated_mlp
 from jax_cluster._ops.moe.api import moe_mlp
 from jax_cluster._ops.quantize.api import quantize
 from jax_cluster._ops.quantize.array import Quantized
@@ -38,6 +39,7 @@ __all__ = [
     "dot_product_attention",
     "flax_attention_fn",
     "gated_matmul",
+    "gated_mlp",
     "im2col",
     "include_dir",
     "linear_cross_entropy",

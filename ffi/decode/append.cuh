@@ -82,7 +82,8 @@ __device__ inline void Append(const Params& p, const AppendParams& a) {
   const int head = any_head - (is_key ? 0 : is_query ? 2 : 1) * shape.kv_heads;
   const int heads = shape.kv_heads * (is_query ? shape.heads_per_kv : 1);
   const int64_t offset = (int64_t{batch_token} * heads + head) * shape.head_dim;
-  const uint16_t* source = (is_key ? a.key : is_query ? a.query : a.value) + offset;
+  const int64_t source_head = int64_t{batch_token} * (a.joined_heads ? a.joined_heads : heads) + head;
+  const uint16_t* source = (is_key ? a.key : is_query ? a.query : a.value) + source_head * shape.head_dim;
 
   const ushort4 bits = *reinterpret_cast<const ushort4*>(source + dim);
   const int layer = LayerOf(p, index);

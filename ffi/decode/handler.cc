@@ -7,6 +7,8 @@
 //   draft_mask? [b, T, T]   k_scale?, v_scale? [b, layers or 1, K or 1]
 //   for a step:             key, value [B, T, K, H]      cos?, sin? [b, positions, pairs]
 //
+// In a step with cos and sin, joined [B, T, N + 2K, H] may stand for query, key and value.
+//
 // The results are the output, the residual and scratch for partial results; a step adds scratch for the
 // rotated query, and k and v, aliased to their operands.
 //
@@ -40,7 +42,9 @@ class Call {
                                : kind == Kind::kStep    ? 6
                                                         : 2),
             "attention has 3 results, a step 6 and a write 2");
-    ReadCache(kind == Kind::kWrite ? "key" : "query");
+    const auto joined = kind == Kind::kStep ? operands_.TakeIfPresent("joined") : std::nullopt;
+    if (joined) append_.joined_heads = Heads(*joined).size(2);
+    ReadCache(Heads(joined ? *joined : operands_.Take(kind == Kind::kWrite ? "key" : "query")));
     if (kind == Kind::kWrite) {
       ReadWrite();
     } else {
@@ -58,10 +62,13 @@ class Call {
   }
 
  private:
+  static Buffer Heads(const Buffer& buffer) {
+    return buffer.Expect({ffi::BF16, ffi::F16}, {kAny, kAny, kAny, kAny});
+  }
+
   // In a write, the key stands in for the query.
-  void ReadCache(const char* query_name) {
+  void ReadCache(const Buffer& query) {
     Shape& s = p_.shape;
-    const Buffer query = operands_.Take(query_name).Expect({ffi::BF16, ffi::F16}, {kAny, kAny, kAny, kAny});
     const Buffer k = operands_.Take("k").Expect({ffi::BF16, ffi::F16, ffi::F8E4M3FN, ffi::S8},
                                                 {kAny, kAny, kAny, kAny, query.size(3)});
     const Buffer v =
@@ -73,8 +80,9 @@ class Call {
     s.batch = query.size(0), s.new_tokens = query.size(1), s.head_dim = query.size(3);
     s.layers = k.size(0), s.pages = k.size(1);
     s.page_size = k.size(s.heads_first ? 3 : 2), s.kv_heads = k.size(s.heads_first ? 2 : 3);
-    Require(query.size(2) % s.kv_heads == 0, "the key heads must divide the query heads");
-    s.heads_per_kv = query.size(2) / s.kv_heads;
+    const int64_t heads = query.size(2) - (append_.joined_heads ? 2 * int64_t{s.kv_heads} : 0);
+    Require(heads > 0 && heads % s.kv_heads == 0, "the key heads must divide the query heads");
+    s.heads_per_kv = heads / s.kv_heads;
     s.table_width = 1;
     if (const auto table = operands_.TakeIfPresent("page_table")) {
       p_.page_table = table->Expect({ffi::S32}, {Batch(), kAny}).Batched<int32_t>();
@@ -105,7 +113,7 @@ class Call {
     p_.scale = Scalars<float>("scale", ffi::F32);
     p_.out_scale = Scalars<float>("out_scale", ffi::F32);
     if (const auto sinks = operands_.TakeIfPresent("sinks")) {
-      p_.sinks = sinks->Expect({ffi::F32, ffi::BF16, ffi::F16}, {Batch(), query_->size(2)}).BatchedFloats();
+      p_.sinks = sinks->Expect({ffi::F32, ffi::BF16, ffi::F16}, {Batch(), QueryHeads()}).BatchedFloats();
     }
     if (const auto mask = operands_.TakeIfPresent("draft_mask")) {
       Require(s.new_tokens <= kMaxDraftTokens, "a draft mask can cover at most 64 tokens");
@@ -117,7 +125,7 @@ class Call {
   }
 
   void ReadResults() {
-    const int batch = p_.shape.batch, tokens = p_.shape.new_tokens, heads = query_->size(2);
+    const int batch = p_.shape.batch, tokens = p_.shape.new_tokens, heads = QueryHeads();
     const Buffer output = Result(0, "the output")
                               .Expect({ffi::BF16, ffi::F16, ffi::F8E4M3FN, ffi::F32},
                                       {batch, tokens, heads, p_.shape.head_dim});
@@ -129,9 +137,15 @@ class Call {
 
   void ReadStep() {
     const Shape& s = p_.shape;
-    ReadAppend(operands_.Take("key"));
+    if (append_.joined_heads) {
+      append_.key = p_.query + int64_t{QueryHeads()} * s.head_dim;
+      append_.value = append_.key + int64_t{s.kv_heads} * s.head_dim;
+    } else {
+      ReadNewTokens(operands_.Take("key"));
+    }
+    ReadNewPools();
     append_.query = p_.query;
-    append_.rotated_query = NewHeads(Result(3, "the rotated query"), query_->size(2));
+    append_.rotated_query = NewHeads(Result(3, "the rotated query"), QueryHeads());
     append_.interleaved = Attribute<bool>(attributes_, "interleaved");
     if (const auto cos = operands_.TakeIfPresent("cos")) {
       append_.cos = cos->Expect({ffi::F32, ffi::BF16, ffi::F16}, {Batch(), kAny, kAny}).BatchedFloats();
@@ -141,24 +155,29 @@ class Call {
       Require(append_.rotary_pairs <= s.head_dim / 2, "cos and sin can have at most H / 2 columns");
       p_.query = append_.rotated_query;
     }
+    Require(!append_.joined_heads || append_.rotary_pairs, "joined heads need cos and sin");
     append_.token_blocks = (AppendedHeads(s, append_) * s.head_dim / 4 + kAppendThreads - 1) / kAppendThreads;
     p_.after_append = true;
   }
 
   void ReadWrite() {
-    ReadAppend(*query_);
+    ReadNewTokens(*query_);
+    ReadNewPools();
     append_.slots =
         operands_.Take("slots").Expect({ffi::S32}, {Batch(), p_.shape.new_tokens}).Batched<int32_t>();
   }
 
-  void ReadAppend(const Buffer& key) {
+  void ReadNewTokens(const Buffer& key) {
+    append_.key = NewHeads(key, p_.shape.kv_heads);
+    append_.value = NewHeads(operands_.Take("value"), p_.shape.kv_heads);
+  }
+
+  void ReadNewPools() {
     const Shape& s = p_.shape;
     const auto pool = [&](const Buffer& buffer) {
       return buffer.Expect({k_->type()}, {s.layers, s.pages, k_->size(2), k_->size(3), s.head_dim}).Aligned();
     };
-    Require(query_->size(2) <= kMostAppendedHeads, "a token can have at most 65536 heads");
-    append_.key = NewHeads(key, s.kv_heads);
-    append_.value = NewHeads(operands_.Take("value"), s.kv_heads);
+    Require(QueryHeads() <= kMostAppendedHeads, "a token can have at most 65536 heads");
     const size_t last = results_.size() - 1;
     Require(pool(Result(last - 1, "the new k")) == p_.k && pool(Result(last, "the new v")) == p_.v,
             "k and v must be aliased to the last two results");
@@ -169,6 +188,7 @@ class Call {
     return buffer.Expect({query_->type()}, {s.batch, s.new_tokens, heads, s.head_dim}).Aligned<uint16_t>();
   }
 
+  int QueryHeads() const { return p_.shape.kv_heads * p_.shape.heads_per_kv; }
   int64_t Batch() const { return Buffer::OneOr(p_.shape.batch); }
 
   template <class T>

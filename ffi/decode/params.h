@@ -112,6 +112,7 @@ struct Params {
 // What decode_step adds. KVCache.append uses only the key, the value and the slots.
 struct AppendParams {
   const uint16_t *query, *key, *value;
+  int joined_heads;  // If the three are parts of one array, its heads. Otherwise 0.
   uint16_t* rotated_query;
   PerSequence<int32_t> slots;  // [new_tokens]
   Floats cos, sin;             // [positions, rotary_pairs]

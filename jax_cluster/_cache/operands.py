@@ -13,7 +13,7 @@ def repeated[Arrays: NamedTuple](operands: Arrays, *, keep_shared: bool) -> Arra
     """With every batch axis as long as the first operand's. With `keep_shared`, those of size 1 may stay."""
 
     def repeat(name: str, arrays: PyTree) -> PyTree:
-        stays = keep_shared and name not in ("key", "value")
+        stays = keep_shared and name not in ("key", "value", "joined")
         return jax.tree.map(lambda x: per_example(x, operands[0].shape[0], keep_shared=stays), arrays)
 
     batched = {name: repeat(name, x) for name, x in operands._asdict().items() if name not in ("k", "v")}

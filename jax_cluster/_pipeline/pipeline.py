@@ -82,7 +82,7 @@ class Pipeline(Ring):
             self.prefetch(*corners)
         arrived, slot = self.acquire(step), self.slot(step)
         loads = list(zip(self.streams, corners, self.slots, strict=True))
-        cleared = [(stream, *rest) for stream, *rest in loads if isinstance(stream, ClearedStream)]
+        cleared = [(x, corner, slots) for x, corner, slots in loads if isinstance(x, ClearedStream)]
 
         def load(barrier: Ref) -> None:
             for stream, corner, slots in loads[self._loads_first :] + loads[: self._loads_first]:

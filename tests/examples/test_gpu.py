@@ -25,7 +25,7 @@ pytestmark = pytest.mark.gpu
 KERNELS = operations.Cluster("kernel")
 PLAIN = operations.Plain()
 REAL_LAYERS = 3
-CALLS_OF_A_LAYER = ["qkv", "attention", "out", "gated", "down"]
+CALLS_OF_A_LAYER = ["qkv", "attention", "out", "mlp"]
 
 
 class Recorder:
@@ -86,10 +86,10 @@ def attention_references(*arguments):
     return [oracle.attention(*arguments, is_causal=True, rounding=dtype) for dtype in (None, jnp.bfloat16)]
 
 
-@pytest.mark.parametrize("kind", ["qkv", "out", "gated", "down", "head"])
+@pytest.mark.parametrize("kind", ["qkv", "out", "mlp", "head"])
 def test_real_products(kind):
     ours, plain = (
-        with_gradients(o.gated if kind == "gated" else functools.partial(o.linear, transposed=kind == "head"))
+        with_gradients(o.mlp if kind == "mlp" else functools.partial(o.linear, transposed=kind == "head"))
         for o in (KERNELS, PLAIN)
     )
     for layer, call in enumerate(real_calls()[kind]):

@@ -136,10 +136,10 @@ def test_a_recipe_leaves_out_the_router_and_the_head(monkeypatch, experts):
         monkeypatch.setattr(jax_cluster, name, watched)
 
     watch("matmul")
-    watch("gated_matmul")
+    watch("gated_mlp")
     model = llama.Llama(config, operations.Cluster("xla", "float8_rows"))
     jax.eval_shape(lambda: model.logits(llama.random_weights(config, jnp.bfloat16), np.zeros((1, 4), int)))
-    mlp = [((32, 4), None)] if experts else [((32, 48), "float8_rows"), ((48, 32), "float8_rows")]
+    mlp = [((32, 4), None)] if experts else [((32, 48), "float8_rows")]
     assert recipes == [((32, 64), "float8_rows"), ((32, 32), "float8_rows"), *mlp, ((24, 32), None)]
 
 

@@ -17,6 +17,7 @@ from tests.ops.decode import oracle as decode_oracle
 from tests.ops.im2col import cases as im2col_cases
 from tests.ops.loss import cases as loss_cases
 from tests.ops.matmul import cases as matmul_cases
+from tests.ops.matmul import mlp_cases
 from tests.ops.moe import cases as moe_cases
 from tests.ops.quantize import cases as quantized_cases
 from tests.ops.ragged_dot import cases as ragged_cases
@@ -117,7 +118,7 @@ class RaggedDot:
 class Drawn:
     """A case that draws and judges its own arguments."""
 
-    case: moe_cases.Case | loss_cases.Case | quantized_cases.Case | quantized_cases.RecipeCase | FunctionCase
+    case: object
 
     def function(self, implementation):
         return self.case.function(implementation)
@@ -294,6 +295,7 @@ def every_kernel():
             product(40, 264, 2056, config=tiles(40, 128, split_k=4), extras="gated relu")
         ),
         "matmul-float8": Matmul(product(300, 264, 528, "nt", None, float8, extras="rows columns")),
+        "gated-mlp": Drawn(mlp_cases.Case((3000,), 648, 2056)),
         "ragged-dot": RaggedDot(grouped(3000, 1544, 1088, sizes, bias=jnp.bfloat16)),
         "ragged-dot-multicast": RaggedDot(
             grouped(

@@ -14,6 +14,7 @@ from tests.ops.decode import test_attention as decode_tests
 from tests.ops.im2col import cases as im2col_cases
 from tests.ops.loss import cases as loss_cases
 from tests.ops.matmul import cases as matmul_cases
+from tests.ops.matmul import mlp_cases
 from tests.ops.moe import cases as moe_cases
 from tests.ops.quantize import cases as quantized_cases
 from tests.ops.ragged_dot import cases as ragged_cases
@@ -24,6 +25,7 @@ FAMILIES = {  # How to make a program, how many programs, and how many draws of 
     "attention": (lambda seed: Attention(attention_cases.random_case(seed)), 20, 20),
     "functions": (lambda seed: Drawn(attention_functions.random_case(seed)), 12, 4),
     "matmul": (lambda seed: Matmul(matmul_cases.random_case(seed, largest=1500)), 30, 24),
+    "gated_mlp": (lambda seed: Drawn(mlp_cases.random_case(seed)), 8, 3),
     "ragged_dot": (lambda seed: RaggedDot(ragged_cases.random_case(seed, largest=700)), 16, 15),
     "moe_mlp": (lambda seed: Drawn(moe_cases.random_case(seed)), 8, 4),
     "loss": (lambda seed: Drawn(loss_cases.random_case(seed)), 16, 4),

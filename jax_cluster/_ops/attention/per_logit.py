@@ -130,11 +130,10 @@ class Call:
             jnp.arange(size, dtype=jnp.int32).reshape([size if i == axis else 1 for i in range(4)])
             for axis, size in enumerate(self._shape)
         )
-        offset = (
-            0 if self._offset is None else saturated_int32("query_offset", self._offset).reshape(-1, 1, 1, 1)
-        )
         q = self._shard.rows.reshape(q.shape) if self._shard else q
-        return [b, n, q + replicated(offset), k]
+        if self._offset is not None:
+            q += replicated(saturated_int32("query_offset", self._offset)).reshape(-1, 1, 1, 1)
+        return [b, n, q, k]
 
     def _add_mask(self, mask: jax.Array, cause: str) -> None:
         self._causes.append(cause)

@@ -98,7 +98,7 @@ def decode_attention(
 
 def decode_step(
     query: ArrayLike,
-    key: ArrayLike,
+    key: ArrayLike | None,
     value: ArrayLike | None,
     cache: KVCache,
     lengths: ArrayLike,
@@ -129,6 +129,7 @@ def decode_step(
 
     Args:
       key, value: shaped like the query, but with K heads. For a latent cache `value` is None.
+        If both are None, `query` holds all three as one projection gives them: N + K + K heads.
       lengths: `[B]`, the tokens of each sequence after the append.
       rope: `(cos, sin)`, each `[max_positions, R / 2]`, to rotate the first R of the H dims, or in a
         latent cache the R after `value_dim`. Positions outside the tables clamp.
@@ -141,7 +142,12 @@ def decode_step(
     """
     if rope_style not in ("neox", "gptj"):
         raise ValueError(f'rope_style must be "neox" or "gptj"; got {rope_style!r}')
-    query = arguments.query(query, is_packed=query_starts is not None)
+    query, joined = arguments.query(query, is_packed=query_starts is not None), None
+    if key is None:
+        if value is not None:
+            raise ValueError("key is None, so query must hold the value too, and value must be None")
+        joined = query
+        query, key, value = arguments.parted(joined, geometry_of(cache).kv_heads, is_latent=cache.v is None)
     operands, options = _prepare(
         query,
         cache,
@@ -167,6 +173,7 @@ def decode_step(
         "key": cache_arguments.new_heads("key", key, shape),
         "value": cache_arguments.new_values(value, shape, is_latent=cache.v is None),
         "positions": None if cos is None else positions,
+        "joined": joined,
     }
     with_axes = lambda x: _with_batch_and_token_axes(x, query, is_packed=query_starts is not None)
     operands = operands._replace(cos=cos, sin=sin, **jax.tree.map(with_axes, per_token))

@@ -21,6 +21,20 @@ def query(value: ArrayLike, *, is_packed: bool) -> jax.Array:
     return array
 
 
+def parted(
+    joined: jax.Array, kv_heads: int, *, is_latent: bool
+) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+    """The query, the key and the value. A latent cache has no value."""
+    others = kv_heads * (1 if is_latent else 2)
+    if (heads := joined.shape[-2] - others) <= 0 or heads % max(kv_heads, 1):
+        raise ValueError(
+            f"with no key and value, query must have a multiple of the cache's {kv_heads} heads and then "
+            f"{others} more; got shape {joined.shape}"
+        )
+    query, key, value = jnp.split(joined, [heads, heads + kv_heads], axis=-2)
+    return query, key, None if is_latent else value
+
+
 def query_starts(value: ArrayLike, **excluded: ArrayLike | None) -> jax.Array:
     for name, given in excluded.items():
         if given is not None:

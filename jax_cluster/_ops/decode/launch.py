@@ -14,7 +14,7 @@ from jax_cluster._ops.decode.operands import Operands, Options, Results, axes, i
 from jax_cluster._runtime import guard
 from jax_cluster._runtime.arguments import symbolic_obstacle
 from jax_cluster._runtime.dispatch import CUDA, PALLAS, XLA, Implementation, choose
-from jax_cluster._runtime.launch import Launch
+from jax_cluster._runtime.launch import Launch, has_several_auto_devices
 
 _PAGED_FROM_ROWS = 64  # Of a key head. With fewer, memory is the bound, and XQA reads it faster.
 
@@ -39,14 +39,15 @@ def _takes_paged_kernel(x: Operands, options: Options) -> bool:
     return rows >= _PAGED_FROM_ROWS and not PALLAS.software_obstacle() and not _paged_obstacle(x, options)
 
 
-_XQA = Launch(
+_XQA: Launch[Operands, Options, Results] = Launch(
     kernel=xqa.decode,
     definition=reference.decode,
     operand_axes=axes,
     result_axes=axes,
-    per_example=("query", "key", "value", "k", "v"),
+    per_example=("query", "key", "value", "joined", "k", "v"),
+    on_shard=lambda x, options: _XQA(x._replace(joined=None), options),  # A device has only some heads.
 )
-_PAGED = dataclasses.replace(_XQA, kernel=decode_paged)
+_PAGED = dataclasses.replace(_XQA, kernel=decode_paged, on_shard=None)
 
 
 def decode(options: Options, implementation: Implementation, x: Operands) -> Results:
@@ -58,6 +59,8 @@ def decode(options: Options, implementation: Implementation, x: Operands) -> Res
         lambda: None if is_empty(x, options) else symbolic_obstacle(x) or obstacle(x, options)
     )
     on_kernel = choose(operation_of(x), implementation, [kernel, XLA]) == "kernel"
+    if not on_kernel or launch is not _XQA or has_several_auto_devices(x):  # It would steer their shardings.
+        x = x._replace(joined=None)
     return _run(options, implementation, launch if on_kernel else None, x)
 
 

@@ -43,6 +43,8 @@ class Operands(NamedTuple):
     cos: jax.Array | None = None  # [b, max_positions, R / 2]
     sin: jax.Array | None = None
     positions: jax.Array | None = None  # [b, T]
+    # [B, T, N + 2K, H], if `query`, `key` and `value` are its parts. XQA reads it instead, and XLA never cuts them out.
+    joined: jax.Array | None = None
 
 
 class Results(NamedTuple):
@@ -97,6 +99,7 @@ def axes(operands: Operands, options: Options) -> AxesTable:
         "sin": "batch position pair",
         "positions": "batch token",
         **dict.fromkeys(["score_operands", "mask_operands"], "batch sequence head token position"),
+        "joined": "batch token joined dim",
         "output": "batch token head dim",
         "residual": "batch token head",
     }

@@ -67,6 +67,7 @@ _RULES: dict[str, Callable[..., jax.Array]] = {
     "clamp": lambda low, x, high: lax.min(lax.max(x, low), high),
     "select_n": lambda which, no, yes: jnp.where(which, yes, no),
     "erfc": lambda x: 1 - lax.erf(x),
+    "one_minus_square": lambda x: (1 + x) * (1 - x),  # In the derivative of tanh.
     "log1p": _log1p,
     "expm1": _expm1,
 }
@@ -155,6 +156,13 @@ def named(name: str, gated: bool) -> Elementwise:
     traced = trace(gate(fast_form), 2) if gated else trace(fast_form, 1)
     function = gate(function) if gated else function
     return dataclasses.replace(traced, function=function, name=name)
+
+
+@functools.cache
+def cotangents(name: str) -> tuple[Elementwise, Elementwise]:
+    """Those of a named gated activation's two arguments, each from `(cotangent, gate, up)`."""
+    pull_back = lambda d, *arguments: jax.vjp(gate(_FORMS[name][1]), *arguments)[1](d)
+    return trace(lambda *x: pull_back(*x)[0], 3), trace(lambda *x: pull_back(*x)[1], 3)
 
 
 def trace(

@@ -39,6 +39,9 @@ class Operands(NamedTuple):
     bias2: jax.Array | None = None
     residual: jax.Array | None = None  # [.., M, N]
     scale_b2: jax.Array | None = None  # Like `scale_b`, which is then for the first branch alone.
+    # With these two, `a @ b` is the cotangent of `activation(gate, up)`, and the results are theirs.
+    gate: jax.Array | None = None  # [.., M, N]
+    up: jax.Array | None = None
 
     @property
     def gated(self) -> bool:
@@ -76,6 +79,8 @@ AXES = {
     "bias2": "column",
     "residual": "row column",
     "scale_b2": "column",
+    "gate": "row column",
+    "up": "row column",
 }
 
 
@@ -83,8 +88,9 @@ class Results(NamedTuple):
     """Each is [batch, group, M, N]."""
 
     out: jax.Array
-    preactivation: jax.Array | None = None
-    preactivation2: jax.Array | None = None
+    # The activation's arguments, if they are kept. With `Operands.up`, the first is its cotangent.
+    second: jax.Array | None = None
+    third: jax.Array | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -140,6 +146,7 @@ def tuning_keys(operands: Operands, options: Options) -> list[KeyParts]:
         "bias": operands.bias,
         "bias2": operands.bias2,
         "residual": operands.residual,
+        "gate": operands.gate,
         "name": options.name,
         "out_dtype": options.out_dtype,
         "transpose_a": options.transpose_a,

@@ -127,10 +127,12 @@ def epilogue(branches: list[jax.Array], operands: Operands, options: Options) ->
         for sums, scale, bias in zip(branches, scales, (x.bias, x.bias2), strict=False)
     ]
     activation = options.activation.function if options.activation else None
-    out = output(arguments, activation, x.residual, options.out_dtype)
-    kept = [
-        z.astype(options.preactivation_dtype) for z in arguments if options.preactivation_dtype is not None
-    ]
+    if x.gate is not None and x.up is not None and activation:
+        wide = jnp.broadcast_arrays(*(y.astype(FLOAT32) for y in (x.gate, x.up, *arguments)))
+        out, *kept = (d.astype(options.out_dtype) for d in jax.vjp(activation, *wide[:2])[1](wide[2]))
+    else:
+        out, dtype = output(arguments, activation, x.residual, options.out_dtype), options.preactivation_dtype
+        kept = [] if dtype is None else [z.astype(dtype) for z in arguments]
     batch, group = operands.batch_shape
     leading = batch, 1 if options.sums_group else group
     return Results(*(jnp.broadcast_to(y, (*leading, *y.shape[2:])) for y in (out, *kept)))

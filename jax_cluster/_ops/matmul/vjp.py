@@ -96,13 +96,13 @@ class _Wanted:
     types: tuple[tuple[str, ShapedArray], ...]
 
 
-class _Saved(NamedTuple):
+class Saved(NamedTuple):
     wanted: _Wanted
     operands: dict[str, jax.Array]  # Only those that the wanted gradients need.
     preactivations: list[jax.Array]
 
 
-def _forward(primals: PyTree, options: Options) -> tuple[jax.Array, _Saved]:
+def forward(primals: PyTree, options: Options) -> tuple[jax.Array, Saved]:
     """`primals` are `Operands` in which each array comes with whether it is being differentiated."""
     operands = jax.tree.map(lambda x: x.value, primals)
     wanted = {
@@ -119,25 +119,29 @@ def _forward(primals: PyTree, options: Options) -> tuple[jax.Array, _Saved]:
     results = _multiply(operands, options)
     needed = {"scale_a", "scale_b"}.union(*(_FACTORS_NEEDED.get(name, ()) for name in readers))
     kept |= {name: x for name, x in operands._asdict().items() if name in needed and x is not None}
-    return results.out, _Saved(
-        _Wanted(tuple(wanted.items())), kept, [z for z in results[1:] if z is not None]
-    )
+    return results.out, Saved(_Wanted(tuple(wanted.items())), kept, [z for z in results[1:] if z is not None])
 
 
 @standard_promotion()
-def _backward(options: Options, saved: _Saved, d_out: jax.Array) -> tuple[Operands]:
-    static, x, preactivations = saved
-    wanted = dict(static.types)
+def backward(options: Options, saved: Saved, d_out: jax.Array) -> tuple[Operands]:
     if isinstance(d_out, SymbolicZero):
         return (Operands._make(None for _ in Operands._fields),)
-    gradients = {"residual": d_out}
     d_z = [d_out]  # One for each branch.
-    if preactivations and options.activation:
+    if saved.preactivations and options.activation:
         function = options.activation.function
         _, pull_back = jax.vjp(
-            lambda *z: function(*z).astype(FLOAT32), *(z.astype(FLOAT32) for z in preactivations)
+            lambda *z: function(*z).astype(FLOAT32), *(z.astype(FLOAT32) for z in saved.preactivations)
         )
         d_z = list(pull_back(d_out.astype(FLOAT32)))
+    return (from_preactivations(options, saved, d_z, residual=d_out),)
+
+
+@standard_promotion()
+def from_preactivations(
+    options: Options, saved: Saved, d_z: list[jax.Array], **gradients: jax.Array
+) -> Operands:
+    """The wanted gradients, from the cotangents of the activation's arguments and some that are known."""
+    wanted, x = dict(saved.wanted.types), saved.operands
     gradients |= zip(("bias", "bias2"), d_z, strict=False)
 
     scales = {"scale_a": _expanded(x.get("scale_a"), -1), "scale_b": _expanded(x.get("scale_b"), -2)}
@@ -155,14 +159,14 @@ def _backward(options: Options, saved: _Saved, d_out: jax.Array) -> tuple[Operan
     if wanted.keys() & {"a", "b", "b2"}:
         gradients |= _operand_gradients([_scaled(d, *scales.values()) for d in d_z], x, wanted, options)
     summed = {name: _summed_to(gradients[name], like) for name, like in wanted.items()}
-    return (Operands._make(map(summed.get, Operands._fields)),)
+    return Operands._make(map(summed.get, Operands._fields))
 
 
 def _operand_gradients(
     d_sums: list[jax.Array], x: dict[str, jax.Array], wanted: dict[str, ShapedArray], options: Options
 ) -> dict[str, jax.Array]:
     transpose_a, transpose_b = options.transpose_a, options.transpose_b
-    gradient = functools.partial(_gradient_product, forward=options)
+    gradient = functools.partial(_gradient_product, of=options)
     if options.recipe:
         of_factors = lambda name, factors: gradient(wanted[name], factors, False, True)
         return recipe.operand_gradients(d_sums, x, wanted, options, of_factors)
@@ -207,16 +211,16 @@ def _rounded(
 
 
 def _gradient_product(
-    like: ShapedArray, factors: Operands, transpose_a: bool, transpose_b: bool, *, forward: Options
+    like: ShapedArray, factors: Operands, transpose_a: bool, transpose_b: bool, *, of: Options
 ) -> jax.Array:
     """The gradient of an operand of type `like`. One that was broadcast still has to be summed, from float32."""
     (batch, group), a, b = like.shape[:2], factors.a, factors.b
     options = Options(
-        name=_backward_name(forward),
+        name=_backward_name(of),
         out_dtype=like.dtype,
         transpose_a=transpose_a,
         transpose_b=transpose_b,
-        on_kernel=forward.on_kernel,
+        on_kernel=of.on_kernel,
     )
     shares_weight = transpose_a and not transpose_b and group == 1 and a.shape[:2] == b.shape[:2]
     if shares_weight and len(a) // max(batch, 1) * a.shape[1] * a.shape[2] <= LONGEST_AXIS:
@@ -250,4 +254,4 @@ def _summed_to(gradient: jax.Array, like: ShapedArray) -> jax.Array:
     return jax.reshard(gradient, like.sharding) if like.sharding.mesh.explicit_axes else gradient
 
 
-product.defvjp(_forward, _backward, symbolic_zeros=True)
+product.defvjp(forward, backward, symbolic_zeros=True)

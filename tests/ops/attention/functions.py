@@ -19,6 +19,7 @@ SCORES = {
     "log": lambda x, score, b, n, q, k: score + jnp.log(q - k + 1.0),  # NaN where a causal mask hides it.
     "gates": lambda x, score, b, n, q, k: score * jax.nn.sigmoid(x["of_keys"][b, k] + x["of_queries"][n, q]),
     "hiding": lambda x, score, b, n, q, k: jnp.where((q + k) % 3 == 1, -jnp.inf, jax.nn.relu(score)),
+    "tanh": lambda x, score, b, n, q, k: 3 * jnp.tanh(score / 3),
     "buckets": lambda x, score, b, n, q, k: score + x["table"][n, jnp.clip((q - k) // 16 + 4, 0, 7)],
 }
 MASKS = {

@@ -10,9 +10,10 @@ import pytest
 
 from benchmarks import functions as benchmark
 from jax_cluster import AttentionConfig, dot_product_attention
-from jax_cluster._ops.attention import arguments, per_logit
+from jax_cluster._ops.attention import arguments, mods, per_logit
 from jax_cluster._ops.attention.kernel.mask import Mask
 from jax_cluster._ops.attention.kernel.tiling import Tiling
+from jax_cluster._ops.matmul import elementwise
 from jax_cluster._runtime import hardware
 from tests.ops.attention.cases import Case
 from tests.ops.attention.functions import MASKS, FunctionCase, dropout_factors, random_case
@@ -28,7 +29,7 @@ CASES = {
     "NaN where hidden": FunctionCase(small(T=200, H=64), "log", "causal"),
     "captured vectors": FunctionCase(small(B=2, T=150, N=1, soft_cap=9.0, bias="S"), "gates", "prefix"),
     "wide heads": FunctionCase(small(T=200, H=192, d_residual=True), "hiding", "neighbours", dropout=0.1),
-    "read past the end": FunctionCase(small(T=1000, N=1, H=64), mask="documents"),
+    "read past the end": FunctionCase(small(T=1000, N=1, H=64), "tanh", "documents"),
     "never": FunctionCase(small(T=70), mask="never"),
     "other masks too": FunctionCase(
         small(T=300, segments="packed", mask="TS", key_lengths=(280,)), mask="flags"
@@ -93,6 +94,17 @@ def test_what_the_kernel_cannot_take_is_named(options, error, cause):
     attend = functools.partial(dot_product_attention, **options, implementation="kernel")
     with pytest.raises(error, match=cause):
         jax.eval_shape(attend, *tokens(1, 256, 1, 1, 64))
+
+
+@pytest.mark.parametrize("name", [*elementwise.NAMED, *elementwise._NATIVE.split(), "erfc", "log1p", "expm1"])
+def test_whatever_an_activation_may_use_has_a_derivative_that_the_kernel_takes(name):
+    function = getattr(jax.nn if name in elementwise.NAMED else jax.lax, name)
+    is_binary = name in ["add", "sub", "mul", "div", "max", "min", "eq", "ne", "lt", "le", "gt", "ge"]
+    score_mod = lambda score, *_: jnp.float32(function(*[score] * (1 + is_binary)))
+    mod = mods.trace("score_mod", score_mod, [jnp.zeros((1, 1, 1, 1), jnp.int32)] * 4).mod
+    assert mod.obstacle is None
+    found = mod.slopes[0].evaluate([jnp.float32(0.75)], lambda x: x.dtype.type(x.value), elementwise.applied)
+    np.testing.assert_allclose(found, jax.grad(score_mod)(0.75), atol=1e-6)
 
 
 def test_xla_takes_a_function_that_the_kernel_lacks():

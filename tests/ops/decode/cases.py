@@ -58,6 +58,7 @@ class Case:
     scaled: bool = False
     query_lengths: tuple | None = None
     packed: bool = False  # See `packing`.
+    joined: bool = False  # A step gets query, key and value as one array.
     value_dim: int | None = None  # Of a latent cache.
     mask: str | None = None  # "tree", "shared tree" or "random".
     window: int | None = None
@@ -219,7 +220,13 @@ def packing(function):
 def function_of(case, operation, implementation, **static):
     """From the positional arguments, and then a dict of the traced options."""
     function = functools.partial(operation, **static, **static_options(case, implementation))
-    return lambda *x: (packing(function) if case.packed else function)(*x[:-1], **x[-1])
+
+    def run(*x):
+        if case.joined and operation is decode_step:
+            x = jnp.concatenate(jax.tree.leaves(x[:3]), axis=2), None, None, *x[3:]
+        return (packing(function) if case.packed else function)(*x[:-1], **x[-1])
+
+    return run
 
 
 def check_attention(case, implementation, run=jax.jit):

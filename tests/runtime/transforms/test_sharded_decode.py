@@ -1,5 +1,7 @@
 """Decoding on 8 CPU devices: its values, and the collectives that it needs."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -99,6 +101,22 @@ def test_functions_get_global_indices(kind, is_packed):
         P(None if is_packed else "data"),
     ]
     run_sharded(attend, kind, (QUERY, *pools(8, 16), LENGTHS), specs)
+
+
+@each_mesh
+def test_one_array_of_query_key_and_value_is_parted_first(kind):
+    def step_of(parts, heads, k, v):
+        rope = np.ones((2, 32, 32), np.float32) / 2**0.5
+        output, cache = decode_step(*parts(heads), KVCache(k, v), LENGTHS, rope=tuple(rope))
+        return output, cache.k
+
+    specs = [P("data"), *[P("data", None, "model")] * 2]
+    joined, apart = (
+        run_sharded(functools.partial(step_of, parts), kind, (normal(3, 4, 16, 64), *pools(4, 32)), specs)
+        for parts in (lambda x: (x, None, None), lambda x: jax.lax.split(x, (8, 4, 4), axis=1))
+    )
+    assert_alike(joined[0], apart[0])
+    assert joined[1] == apart[1]
 
 
 def packed_step(query, k, v, starts):

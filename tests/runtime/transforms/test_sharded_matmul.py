@@ -6,7 +6,7 @@ import jax
 import pytest
 from jax import P
 
-from jax_cluster import dot_general, gated_matmul, matmul
+from jax_cluster import dot_general, gated_matmul, gated_mlp, matmul
 from tests.runtime.transforms.helpers import (
     assert_alike,
     each_mesh,
@@ -39,6 +39,17 @@ def test_rows_and_columns_stay_where_they_are(kind, rows):
 def test_the_contracted_axis_is_summed_before_the_activation(kind):
     specs = [P("data", None, "model"), P("model"), P()]
     assert run_sharded(with_gradients(layer), kind, (X, W, BIAS), specs)[1] == {"all-reduce"}
+
+
+@each_mesh
+@pytest.mark.parametrize(
+    "specs", [(P(None, "model"), P("model")), (P(), P(None, "model"))], ids=["hidden", "output"]
+)
+def test_a_whole_mlp(kind, specs):
+    arrays, (first, last) = (X, W, W2, W.T), specs
+    assert run_sharded(with_gradients(gated_mlp), kind, arrays, [P("data"), first, first, last])[1] == {
+        "all-reduce"
+    }
 
 
 @each_mesh

@@ -82,8 +82,8 @@ def flax_attention_fn(**options: Any) -> Callable[..., jax.Array]:
         }
         if not (cause := " and ".join(name for name, used in lacking.items() if used)):
             if has_dropout:
-                is_shared = broadcast_dropout and dropout_rng is not None
-                merged["dropout_key"] = SharedKey(dropout_rng) if is_shared else dropout_rng
+                shared = None if dropout_rng is None else SharedKey(dropout_rng)
+                merged["dropout_key"] = shared if broadcast_dropout else dropout_rng
                 merged["dropout_rate"] = dropout_rate
             with _matmul_precision(precision):
                 output = dot_product_attention(*tokens, **merged)

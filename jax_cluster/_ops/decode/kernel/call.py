@@ -84,6 +84,10 @@ def decode(operands: Operands, options: Options) -> Results:
         )
     results.append(jax.ShapeDtypeStruct(x.query.shape, x.query.dtype))
     attributes["interleaved"] = options.rope_style == "gptj"
+    if x.joined is not None and x.cos is not None:  # Rotating copies the query too.
+        x = x._replace(query=None, key=None, value=None)  # type: ignore[arg-type]
+    else:
+        x = x._replace(joined=None)
     output, residual, *_, k, v = call_handler(
         "jax_cluster_decode_step", x, options.layout, results, updates_pools=True, **attributes
     )

@@ -153,7 +153,8 @@ def _stores_of_tile(plan: Plan) -> list[_Store]:
     stores, uses, residual = [], dict.fromkeys(plan.staging, 0), plan.problem.residual_dtype
     for index, piece in enumerate(plan.pieces):
         for result, dtype in enumerate(plan.problem.result_dtypes):
-            position = index if residual is not None and dtype == residual else uses[dtype]
+            shares_buffer = residual is not None and dtype == residual and plan.problem.residuals == 1
+            position = index if shares_buffer else uses[dtype]
             stores.append(_Store(piece, result, dtype, position % plan.staging[dtype].buffers))
             uses[dtype] += 1
     return stores

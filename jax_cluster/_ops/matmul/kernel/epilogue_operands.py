@@ -2,10 +2,11 @@
 
 - One number is read straight from global memory.
 - A vector along the rows or the columns has a buffer of its own.
-- The matrix, of which there may be one, arrives in the staging buffers through which the output then leaves.
+- A matrix, of which there may be two, arrives in the staging buffers through which a result then leaves.
 """
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ from jax_cluster._ops.matmul.operands import Operands
 from jax_cluster._pipeline.formats import Plain, Slots
 from jax_cluster._pipeline.registers import PANEL, PER_COLUMN, PER_ROW, across, down
 from jax_cluster._pipeline.staging import Piece
-from jax_cluster._pipeline.streams import Corner, Stream, barrier_for, broadcast_index
+from jax_cluster._pipeline.streams import Corner, PairedStream, Stream, barrier_for, broadcast_index
 from jax_cluster.primitives.scalar import Index
 from jax_cluster.primitives.smem import Ref
 
@@ -54,13 +55,19 @@ class _Streams(NamedTuple):
                 streams.vectors[name] = Stream(
                     x, Plain((length,), x.dtype), axes=(-1,), batch_shape=batch_shape
                 )
-        for x in operands.for_epilogue("row column").values():
-            staging = plan.staging[x.dtype]
-            parts = plan.pieces[: staging.buffers], plan.pieces[staging.buffers :]
+        if matrices := list(operands.for_epilogue("row column").values()):
+            staging, loads = plan.staging[matrices[0].dtype], _loads(plan)
+            kind = Stream if len(matrices) == 1 else functools.partial(PairedStream, second=matrices[1])
+            parts = loads[: staging.buffers], loads[staging.buffers :]
             for into, pieces in zip((streams.matrix, streams.early), filter(None, parts), strict=False):
                 tile = dataclasses.replace(staging, loaded=pieces)
-                into.append(Stream(x, tile, axes=OUTPUT_AXES, batch_shape=batch_shape))
+                into.append(kind(matrices[0], tile, axes=OUTPUT_AXES, batch_shape=batch_shape))
         return streams
+
+
+def _loads(plan: Plan) -> tuple[Piece, ...]:
+    """Each piece, once for each matrix."""
+    return tuple(piece for piece in plan.pieces for _ in range(plan.problem.residuals))
 
 
 def output_corner(plan: Plan, work: Work, consumer: Index) -> Corner:
@@ -115,7 +122,7 @@ class EpilogueOperands:
 
         def read_early_then_load() -> Arrays:
             plgpu.barrier_wait(early_arrived)
-            pieces = self._plan.pieces[self._matrix_buffers :]
+            pieces = _loads(self._plan)[self._matrix_buffers :]
             # Without the barrier the reads could sink to their uses, by when the buffers hold other pieces.
             values = lax.optimization_barrier([self._read_buffer(i, piece) for i, piece in enumerate(pieces)])
             self._load(work)
@@ -134,18 +141,17 @@ class EpilogueOperands:
 
     def reader(self, index: int, scalars: Mapping[str, jax.Array], early: Arrays) -> Read:
         """For the piece of this index."""
-        piece, matrix = self._plan.pieces[index], None
-        if self._streams.matrix:
+        piece, names, matrices = self._plan.pieces[index], self._operands.for_epilogue("row column"), {}
+        for load, name in enumerate(names, index * len(names)):
             buffers = self._matrix_buffers
-            matrix = self._read_buffer(index, piece) if index < buffers else early[index - buffers]
+            matrices[name] = self._read_buffer(load, piece) if load < buffers else early[load - buffers]
 
         def read(name: str) -> jax.Array:
             if name in scalars:
                 return scalars[name]
             if name in self._streams.vectors:
                 return self._read_vector(name, piece)
-            assert matrix is not None and name in self._operands.for_epilogue("row column"), name
-            return matrix.astype(jnp.float32)
+            return matrices[name].astype(jnp.float32)
 
         return read
 

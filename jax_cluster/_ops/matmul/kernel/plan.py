@@ -27,6 +27,8 @@ _BARRIER_BYTES = 1024
 _BAND_COLUMNS = 2048  # A wave of tiles this wide is about square, so it reads the fewest bytes.
 _USEFUL_STAGES = 8
 _USEFUL_RING_BYTES = 160 << 10
+EARLY = True
+_PREFETCHED_BYTES = 16 << 20
 _MOST_STEPS_FOR_ALIGNMENT = 1.03
 _STEPS_TO_HIDE_TWO_LOADS = 10
 _LARGEST_WIDENED_STAGE = 52 << 10  # Four fit.
@@ -244,6 +246,15 @@ class Plan:
         return self.config.stages or max(2, min(useful, room // self.stage_bytes))
 
     @property
+    def starts_early(self) -> bool:
+        """Whether it may begin before the kernel ahead of it ends. Memory bounds it, and would idle in between."""
+        return EARLY and self.problem.m <= PANEL and self.problem.batch == 1
+
+    @property
+    def prefetched_steps(self) -> int:
+        return _PREFETCHED_BYTES // (self.workers * self.cluster_size * self.stage_bytes)
+
+    @property
     def lags(self) -> bool:
         """Leaving a step's wgmmas in flight hides the wait for them, but a short ring cannot spare the slot."""
         return self.stages > 3 or self.consumers == 1
@@ -286,9 +297,12 @@ class Plan:
         counts = {dtype: min(most, pieces * dtypes.count(dtype)) for dtype in dtypes}
         if (residual := self.problem.residual_dtype) is not None:
             # The output leaves through its buffers. Up to half of it can wait in registers instead.
-            in_registers = min(pieces // 2, self.spare_registers * 8 // (piece_rows * residual.itemsize))
+            each = self.problem.residuals
+            in_registers = min(
+                pieces // 2, self.spare_registers * 8 // (each * piece_rows * residual.itemsize)
+            )
             long_enough = self.steps >= _STEPS_TO_HIDE_TWO_LOADS
-            counts[residual] = pieces - (in_registers if most == 2 and long_enough else 0)
+            counts[residual] = each * (pieces - (in_registers if most == 2 and long_enough else 0))
         return counts
 
     def _epilogue_bytes(self, piece_rows: int, most: int) -> int:

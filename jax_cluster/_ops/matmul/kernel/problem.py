@@ -46,7 +46,8 @@ class Problem:
         tuple[str, Grid], ...
     ] = ()  # The quantised factors' numbers for each block, by the factor's name.
     result_dtypes: tuple[np.dtype, ...]
-    residual_dtype: np.dtype | None = None  # Of the epilogue's operand that has the output's shape, if any.
+    residual_dtype: np.dtype | None = None  # Of the epilogue's operands that have the output's shape, if any.
+    residuals: int = 1  # How many there are then. Each result leaves through the buffers of one.
     row_vectors: int = 0
     column_vectors: int = 0
 
@@ -56,7 +57,9 @@ class Problem:
         branches = 2 if operands.gated else 1
         kept = () if options.preactivation_dtype is None else (options.preactivation_dtype,) * branches
         matrices = operands.for_epilogue("row column").values()
-        assert len(matrices) <= 1, "the staging buffers take in one operand"
+        if operands.up is not None:
+            kept = (options.out_dtype,)
+        assert len(matrices) <= 1 or [x.dtype for x in matrices] == [options.out_dtype, *kept]
         a, b, grids = operands.a, operands.b, list[tuple[str, Grid]]()
         if isinstance(a, Quantized):
             grids += [("a", grid) for grid in Grid.of_left(a, begins_at_any_row)]
@@ -80,6 +83,7 @@ class Problem:
             grids=tuple(grids),
             result_dtypes=(options.out_dtype, *kept),
             residual_dtype=next((x.dtype for x in matrices), None),
+            residuals=max(len(matrices), 1),
             row_vectors=len(operands.for_epilogue("row")),
             column_vectors=len(operands.for_epilogue("column")),
         )

@@ -10,7 +10,7 @@ from typing import Protocol
 
 import jax
 
-from jax_cluster._ops.matmul.elementwise import Elementwise
+from jax_cluster._ops.matmul.elementwise import Elementwise, cotangents
 from jax_cluster._ops.matmul.operands import Operands, Options
 
 # From the name of a field of `Operands` to its float32 values at the same places as the step's arrays. How they
@@ -27,7 +27,10 @@ def epilogue_steps(operands: Operands, options: Options) -> list[EpilogueStep]:
     branches = {"scale_a": None, "scale_b": None if operands.scale_b2 is None else 0, "scale_b2": 1}
     steps += [Scale(name, only=branch) for name, branch in branches.items() if given[name] is not None]
     steps += [Add(name, to=i) for i, name in enumerate(("bias", "bias2")) if given[name] is not None]
-    if options.activation is not None:
+    if operands.gate is not None:
+        assert options.activation and options.activation.name
+        steps.append(PullBack(cotangents(options.activation.name)))
+    elif options.activation is not None:
         steps.append(Activate(options.activation, keeps_arguments=options.preactivation_dtype is not None))
     if operands.residual is not None:
         steps.append(Add("residual"))
@@ -61,3 +64,14 @@ class Activate:
 
     def __call__(self, values: list[jax.Array], read: Read) -> list[jax.Array]:
         return [self.function.in_kernel(*values), *(values if self.keeps_arguments else ())]
+
+
+@dataclasses.dataclass(frozen=True)
+class PullBack:
+    """From the cotangent of a gated activation to those of its two arguments."""
+
+    functions: tuple[Elementwise, ...]
+
+    def __call__(self, values: list[jax.Array], read: Read) -> list[jax.Array]:
+        arguments = *values, read("gate"), read("up")
+        return [function.in_kernel(*arguments) for function in self.functions]
