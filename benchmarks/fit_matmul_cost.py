@@ -1,4 +1,4 @@
-"""Fits the constants of matmul's cost model, `Rates` in `jax_cluster/_ops/matmul/kernel/cost.py`.
+"""Fits the constants of matmul's cost model, `Rates` in `jax_cluster/_ops/matmul/kernel/rates.py`.
 
 python -m benchmarks.fit_matmul_cost measure timings.jsonl    # On a Hopper. Adds to the file.
 python -m benchmarks.fit_matmul_cost fit timings.jsonl        # Anywhere.
@@ -30,11 +30,25 @@ from jax_cluster import DeviceInfo, MatmulConfig
 from jax_cluster._ops.matmul.kernel import cost
 from jax_cluster._ops.matmul.kernel.plan import Plan
 from jax_cluster._ops.matmul.kernel.problem import Problem
+from jax_cluster._ops.matmul.kernel.rates import Rates, rates_for
 from jax_cluster._runtime import hardware
 
 KINDS = ("a @ b", "a @ b", "a @ b", "a @ b.T", "a.T @ b", "gated", "float8", "fast float8")
 _NOISE = 0.03  # Of a timing's logarithm. Errors far beyond it count as outliers.
 _PULL = 0.02  # Towards today's constants, which decides those that the timings say little about.
+_SHARED_ERROR = 0.3
+# The same on both cards, and too fine for random shapes to show.
+_OF_THE_SM = [
+    "cycles_per_us",
+    "power",
+    "promotion",
+    "wgmma_rows",
+    "row_energy",
+    "column_energy",
+    "multicast",
+    "short_ring",
+    "further_span",
+]
 _SLOWEST_CANDIDATE = 2  # By the model, as a multiple of the best. It need not rank slower ones.
 
 
@@ -126,22 +140,38 @@ def read(file: pathlib.Path) -> list[list[Timing]]:
     return list(by_product.values())
 
 
-def errors(products: Sequence[Sequence[Timing]], rates: cost.Rates) -> np.ndarray:
+def errors(products: Sequence[Sequence[Timing]], rates: Rates) -> np.ndarray:
     return np.log([cost.microseconds(plan, rates) / time for timings in products for plan, time in timings])
 
 
-def fit(products: Sequence[Sequence[Timing]]) -> cost.Rates:
-    """Least squares on the logarithms of the times and of the constants, which so stay positive."""
-    today = dataclasses.asdict(cost.RATES)
+def ranking_errors(products: Sequence[Sequence[Timing]], rates: Rates) -> np.ndarray:
+    """An error that all of a product's configs share hardly matters, and nor does that of a slow config."""
+    found = []
+    for timings in products:
+        times, own = np.array([x.microseconds for x in timings]), errors([timings], rates)
+        weights = (times.min() / times) ** 3
+        shared = np.average(own, weights=weights)
+        found += [*(np.sqrt(weights) * (own - shared)), _SHARED_ERROR * shared]
+    return np.array(found)
 
-    def rates(changes: np.ndarray) -> cost.Rates:
-        return cost.Rates(
-            **{k: x * np.exp(change) for (k, x), change in zip(today.items(), changes, strict=True)}
+
+def todays_rates(products: Sequence[Sequence[Timing]]) -> Rates:
+    return rates_for(products[0][0].plan.device)
+
+
+def fit(products: Sequence[Sequence[Timing]]) -> Rates:
+    """Least squares on the logarithms of the times and of the constants, which so stay positive."""
+    today = todays_rates(products)
+    free = {name: x for name, x in dataclasses.asdict(today).items() if name not in _OF_THE_SM}
+
+    def rates(changes: np.ndarray) -> Rates:
+        return dataclasses.replace(
+            today, **{k: x * np.exp(y) for (k, x), y in zip(free.items(), changes, strict=True)}
         )
 
     solution = scipy.optimize.least_squares(
-        lambda changes: np.concatenate([errors(products, rates(changes)), _PULL * changes]),
-        np.zeros(len(today)),
+        lambda changes: np.concatenate([ranking_errors(products, rates(changes)), _PULL * changes]),
+        np.zeros(len(free)),
         bounds=(-3, 3),
         loss="soft_l1",
         f_scale=_NOISE,
@@ -150,7 +180,7 @@ def fit(products: Sequence[Sequence[Timing]]) -> cost.Rates:
     return rates(solution.x)
 
 
-def regrets(products: Sequence[Sequence[Timing]], rates: cost.Rates) -> list[float]:
+def regrets(products: Sequence[Sequence[Timing]], rates: Rates) -> list[float]:
     """For each product, the time of the config that the model picks, over that of the fastest."""
     return [
         min(timings, key=lambda x: cost.microseconds(x.plan, rates)).microseconds
@@ -160,16 +190,16 @@ def regrets(products: Sequence[Sequence[Timing]], rates: cost.Rates) -> list[flo
 
 
 def report(products: Sequence[Sequence[Timing]]) -> None:
-    """A fit is judged on products that it has not seen, since 36 constants can flatter a few hundred timings."""
+    """A fit is judged on products that it has not seen, since so many constants can flatter a few hundred timings."""
     held_out, rest = products[::3], [x for i, x in enumerate(products) if i % 3]
-    fitted = fit(products)
+    today, fitted = todays_rates(products), fit(products)
     for name, value in dataclasses.asdict(fitted).items():
-        print(f"    {name}: float = {value:.4g}  # Today {getattr(cost.RATES, name):.4g}")
+        print(f"    {name}: float = {value:.4g}  # Today {getattr(today, name):.4g}")
     print(f"\n{'':44}{'rms error':>10}{'mean loss':>11}{'worst loss':>12}")
     for label, rates, judged in (
-        (f"Today's, on all {len(products)} products", cost.RATES, products),
+        (f"Today's, on all {len(products)} products", today, products),
         ("These, on the same", fitted, products),
-        (f"Today's, on {len(held_out)} of them", cost.RATES, held_out),
+        (f"Today's, on {len(held_out)} of them", today, held_out),
         ("A fit to the others, on the same", fit(rest), held_out),
     ):
         losses, error = regrets(judged, rates), np.sqrt(np.mean(errors(judged, rates) ** 2))
@@ -195,6 +225,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
             parser.error(f"cannot read timings from {args.file}: {error!r}")
         if len(products) < 2:
             parser.error(f"a fit needs at least two products, and {args.file} has {len(products)}")
+        if len({rates_for(timings[0].plan.device) for timings in products}) > 1:
+            parser.error(f"{args.file} has timings of cards with different constants; keep a file for each")
         return report(products)
     if "wgmma" not in (device := jax_cluster.device_info()).features:
         parser.error(f"measuring needs a Hopper GPU, and the device is {device.name}")

@@ -50,7 +50,7 @@ Step = Callable[[llama.Llama, Any, Any], tuple[Array, Any]]
 
 @dataclasses.dataclass(frozen=True)
 class Contender:
-    operations: operations.Cluster | operations.Plain = KERNELS
+    runs_on: operations.Cluster | operations.Plain = KERNELS
     state_dtype: Any = jnp.bfloat16
     weight_format: weight_formats.Format | None = None
     compiler_options: dict[str, Any] | None = None
@@ -69,7 +69,7 @@ class Contender:
     def representable(self, fixed: Any) -> Any:
         """With weights that the format holds, so that all contenders run the same model."""
         is_quantized = lambda x: isinstance(x, jax_cluster.Quantized)
-        real = lambda x: x.dequantize(jnp.bfloat16) if is_quantized(x) else x
+        real = lambda x: x.dequantize(jnp.bfloat16).T if is_quantized(x) else x
         return jax.tree.map(real, self.own_form(fixed), is_leaf=is_quantized)
 
 
@@ -206,7 +206,7 @@ def _caches(batch: int, dtype: Any) -> Caches:
 
 def lower(workload: Workload, name: str) -> jax.stages.Lowered:
     contender = workload.contenders[name]
-    model = llama.Llama(workload.config, contender.operations)
+    model = llama.Llama(workload.config, contender.runs_on)
     fixed, state = jax.eval_shape(functools.partial(workload.make_arguments, contender.state_dtype))
     step = jax.jit(functools.partial(workload.step, model), donate_argnums=1)
     return step.lower(jax.eval_shape(contender.own_form, fixed), state)

@@ -15,7 +15,7 @@ from operations import Cluster, Plain, Rope, parted, rotate, without_recipe
 # {"embedding": [V, D], "layers": ..., "norm": [D]}, and "head": [V, D] unless it is the embedding.
 # "layers" is either one dict of stacked arrays, which is scanned, or a list of dicts, which is unrolled.
 # The one dict is also unrolled if it has a list in place of any stack. It still takes one cache.
-# With `Cluster`, a layer's matrices may be `jax_cluster.Quantized`.
+# With `Cluster`, a layer's matrices may be `jax_cluster.Quantized`, and are then `[..., outputs, inputs]`.
 Weights = dict[str, Any]
 # (a weight's name, that weight of each layer in turn) -> the stacked weight
 Stack = Callable[[str, Iterable[Array]], Any]

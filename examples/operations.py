@@ -35,7 +35,7 @@ class Cluster:
         return jax_cluster.matmul(
             x,
             w,
-            transpose_b=transposed,
+            transpose_b=transposed or _is_quantized(w),
             residual=residual,
             out_dtype=out_dtype,
             recipe=self.recipe,
@@ -46,7 +46,14 @@ class Cluster:
         self, x: Array, w_gate: Matrix, w_up: Matrix, w_down: Matrix, residual: Array | None = None
     ) -> Array:
         return jax_cluster.gated_mlp(
-            x, w_gate, w_up, w_down, residual=residual, recipe=self.recipe, implementation=self.implementation
+            x,
+            w_gate,
+            w_up,
+            w_down,
+            residual=residual,
+            transpose_w=_is_quantized(w_gate),
+            recipe=self.recipe,
+            implementation=self.implementation,
         )
 
     def experts(
@@ -54,7 +61,14 @@ class Cluster:
     ) -> Array:
         """For each token, the sum of its `chosen` experts' gated MLPs, each times its share."""
         return jax_cluster.moe_mlp(
-            x, w_gate, w_up, w_down, chosen, shares, implementation=self.implementation
+            x,
+            w_gate,
+            w_up,
+            w_down,
+            chosen,
+            shares,
+            transpose_w=_is_quantized(w_gate),
+            implementation=self.implementation,
         )
 
     def loss(self, x: Array, head: Array, targets: Array) -> Array:
@@ -103,6 +117,11 @@ class Cluster:
             query_starts=query_starts,
             implementation=self.implementation,
         )
+
+
+def _is_quantized(w: Matrix) -> bool:
+    """Such a matrix is `[..., outputs, inputs]`."""
+    return isinstance(w, jax_cluster.Quantized)
 
 
 class ContiguousCache(NamedTuple):

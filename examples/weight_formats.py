@@ -17,7 +17,7 @@ MATRICES = ("qkv", "out", "gate", "up", "down")
 
 @dataclasses.dataclass(frozen=True)
 class Format:
-    """The arguments of `jax_cluster.quantize`, for matrices `[..., inputs, outputs]`."""
+    """The arguments of `jax_cluster.quantize`, for matrices `[..., outputs, inputs]`."""
 
     dtype: DTypeLike
     block: tuple[int | None, int | None]
@@ -25,8 +25,9 @@ class Format:
     scale_dtype: DTypeLike = jnp.float32
 
     def quantize(self, w: Array) -> jax_cluster.Quantized:
+        """From `[..., inputs, outputs]`. The kernels widen the other orientation much faster."""
         return jax_cluster.quantize(
-            w, self.dtype, block=self.block, zero_points=self.zero_points, scale_dtype=self.scale_dtype
+            w.mT, self.dtype, block=self.block, zero_points=self.zero_points, scale_dtype=self.scale_dtype
         )
 
     def stack(
@@ -44,9 +45,9 @@ class Format:
 
 
 BY_NAME = {
-    "int8": Format(jnp.int8, (None, 1)),
+    "int8": Format(jnp.int8, (1, None)),
     "float8": Format(jnp.float8_e4m3fn, (128, 128)),
-    "int4": Format(jnp.int4, (128, 1)),
-    "uint4": Format(jnp.uint4, (128, 1), zero_points=True),
-    "mxfp4": Format(jnp.float4_e2m1fn, (32, 1), scale_dtype=jnp.float8_e8m0fnu),
+    "int4": Format(jnp.int4, (1, 128)),
+    "uint4": Format(jnp.uint4, (1, 128), zero_points=True),
+    "mxfp4": Format(jnp.float4_e2m1fn, (1, 32), scale_dtype=jnp.float8_e8m0fnu),
 }

@@ -46,7 +46,6 @@ extern "C" __global__ void __maxnreg__(kMergeRegisters)
 extern "C" __global__ void __launch_bounds__(kAppendThreads + 32)
     jax_cluster_decode_append(const __grid_constant__ Pools pools, const __grid_constant__ Params p,
                               const __grid_constant__ AppendParams append) {
-  WaitForPreviousKernel();  // First, since the attention kernel reads the lengths before its own wait.
   LaunchDependents();
   if (threadIdx.x < kAppendThreads) {
     Append(p, append);
@@ -151,8 +150,8 @@ std::string Launch(const Params& p, const AppendParams* append, cudaStream_t str
     JAX_CLUSTER_TRY(cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, device));
     const dim3 blocks(Max(p.shape.batch * p.shape.new_tokens * append->token_blocks, sms));
     JAX_CLUSTER_TRY(PreferSharedMemory(jax_cluster_decode_append));
-    JAX_CLUSTER_TRY(Enqueue(jax_cluster_decode_append, {blocks, kAppendThreads + 32, 0, true}, stream, pools,
-                            p, *append));
+    JAX_CLUSTER_TRY(
+        Enqueue(jax_cluster_decode_append, {blocks, kAppendThreads + 32}, stream, pools, p, *append));
   }
   const Grid grid = {dim3(tiling.blocks), kAttendThreads, SharedBytes(p), p.after_append,
                      tiling.clustered ? unsigned(tiling.splits) : 0};

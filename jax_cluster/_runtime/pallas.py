@@ -16,7 +16,6 @@ _NAMES = {
         ACC Barrier ClusterBarrier CompilerParams Layout LoweringSemantics RefType RefUnion SMEM
         ShapeDtypeStruct SwizzleTransform Tiling TilingTransform async_prefetch barrier_arrive barrier_wait
         broadcasted_iota cluster_ref commit_smem commit_smem_to_gmem_group copy_gmem_to_smem copy_smem_to_gmem
-        griddepcontrol_launch_dependents griddepcontrol_wait
         inline_mgpu kernel layout_cast load set_max_registers wait_smem_to_gmem warp_map wgmma
         wgmma_accumulator_load wgmma_wait
     """,

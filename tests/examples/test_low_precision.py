@@ -46,7 +46,7 @@ def save(folder, kind):
 )
 def test_each_format_is_the_manuals(name, parts):
     w = jax.eval_shape(weight_formats.BY_NAME[name].quantize, jnp.zeros((200, 300)))
-    assert [(x.dtype.name, *x.shape) for x in jax.tree.leaves(w)] == parts
+    assert [(x.dtype.name, *x.shape[::-1]) for x in jax.tree.leaves(w)] == parts
 
 
 QUICK = [("dense", "int8"), ("mixtral", "uint4")]
@@ -68,7 +68,9 @@ def test_a_quantised_model_is_the_plain_one_with_rounded_matrices(tmp_path, kind
     assert all(is_quantized(w) == (len(path) > 1 and path[1].key in matrices) for path, w in leaves)
 
     _, rounded, _ = checkpoint.load(folder, jnp.float32)
-    round_all = jax.jit(lambda layers: {x: weight_format.quantize(layers[x]).dequantize() for x in matrices})
+    round_all = jax.jit(
+        lambda layers: {x: weight_format.quantize(layers[x]).dequantize().mT for x in matrices}
+    )
     rounded["layers"] |= round_all(rounded["layers"])
     tokens = np.arange(12).reshape(2, 6)
     ours = test_experts.logits(config, operations.Cluster("xla"), weights, tokens)

@@ -4,7 +4,6 @@ It does not notice a missing `wgmma_wait`, does not check wgmma's reads for race
 and cannot run distributed shared memory. Inline PTX is skipped.
 """
 
-import contextlib
 import functools
 import os
 from unittest import mock
@@ -76,7 +75,6 @@ def _halved_powers(*args, of_part=StepPowers.of_part):
     return of_part(*args) * 0.5
 
 
-_DEPENDENT_LAUNCH = "griddepcontrol_wait", "griddepcontrol_launch_dependents"
 _INLINE_PTX = {
     "start_gather": _gather,
     "clear_rows": _clear_rows,
@@ -100,11 +98,7 @@ def interpreted(fn):
         inline_ptx = mock.patch.multiple(ptx, **_INLINE_PTX)
         code_loads = mock.patch.object(codes, "load_codes", _load_codes)
         powers = mock.patch.object(StepPowers, "of_part", _halved_powers)
-        one_at_a_time = mock.patch.multiple(plgpu, **dict.fromkeys(_DEPENDENT_LAUNCH, lambda: None))
-        patches = inline_ptx, code_loads, powers, one_at_a_time
-        with contextlib.ExitStack() as stack:
-            for context in (plgpu.force_gpu_interpret_mode(params), jax.default_device(cpu), *patches):
-                stack.enter_context(context)
+        with plgpu.force_gpu_interpret_mode(params), jax.default_device(cpu), inline_ptx, code_loads, powers:
             result = jax.block_until_ready(jax.jit(lambda *args: fn(*args))(*jax.device_put(args, cpu)))
             jax.effects_barrier()
         assert interpreter_patches.kernel_races, "no kernel ran"

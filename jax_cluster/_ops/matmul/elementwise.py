@@ -161,8 +161,11 @@ def named(name: str, gated: bool) -> Elementwise:
 @functools.cache
 def cotangents(name: str) -> tuple[Elementwise, Elementwise]:
     """Those of a named gated activation's two arguments, each from `(cotangent, gate, up)`."""
-    pull_back = lambda d, *arguments: jax.vjp(gate(_FORMS[name][1]), *arguments)[1](d)
-    return trace(lambda *x: pull_back(*x)[0], 3), trace(lambda *x: pull_back(*x)[1], 3)
+    _, activation = _FORMS[name]
+    slope = lambda x: jax.jvp(activation, (x,), (jnp.ones_like(x),))[1]
+    return trace(lambda d, gate, up: d * up * slope(gate), 3), trace(
+        lambda d, gate, up: d * activation(gate), 3
+    )
 
 
 def trace(

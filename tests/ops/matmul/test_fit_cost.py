@@ -9,9 +9,10 @@ import pytest
 from benchmarks import fit_matmul_cost as script
 from jax_cluster._ops.matmul.kernel import call, cost
 from jax_cluster._ops.matmul.kernel.plan import Plan
+from jax_cluster._ops.matmul.kernel.rates import H100_RATES
 from jax_cluster._runtime import hardware
 
-TRUE = dataclasses.replace(cost.RATES, launch_us=4.0, distinct_row=7.0, memory_bytes_per_us=2.5e6)
+TRUE = dataclasses.replace(H100_RATES, launch_us=4.0, distinct_row=7.0, memory_bytes_per_us=2e6)
 
 
 @pytest.fixture

@@ -65,16 +65,7 @@ def kernel(
     schedule, part = dense_schedule(plan, operands.batch_shape), rank(plan, ALONG_K)
     terms = pipelines(plan, operands, scratch)
 
-    def produce() -> None:
-        if plan.starts_early:
-            _prefetch_weights(plan, schedule[0], part, terms[0])
-            plgpu.griddepcontrol_wait()
-        _produce(plan, schedule, part, terms)
-
     def consume(consumer: jax.Array) -> None:
-        if plan.starts_early:
-            plgpu.griddepcontrol_wait()
-            plgpu.griddepcontrol_launch_dependents()  # Only now, so that no kernel is ever two ahead.
         is_added = None if adds is None else adds[0] != 0
         epilogue = Epilogue(plan, steps, operands, results, scratch.epilogue, consumer, is_added)
         if plan.config.cluster_k > 1:
@@ -82,22 +73,12 @@ def kernel(
         else:
             _consume_tiles(plan, schedule, terms[0], epilogue)
 
-    run_roles(warpgroup, [produce], consume, registers=plan.registers)
+    run_roles(warpgroup, [lambda: _produce(plan, schedule, part, terms)], consume, registers=plan.registers)
 
 
 def _produce(plan: Plan, schedule: Schedule[Work], part: Index, terms: Sequence[Pipeline]) -> None:
     pl.loop(0, schedule.count)(lambda index: produce_tile(plan, terms, index, schedule[index], part))
     terms[0].drain_after(schedule.count * plan.steps)
-
-
-def _prefetch_weights(plan: Plan, work: Work, part: Index, pipeline: Pipeline) -> None:
-    """Into L2, which stays coherent even if the kernel before this one is still writing them."""
-
-    @pl.loop(0, min(plan.steps_per_term, plan.prefetched_steps))
-    def _(index: jax.Array) -> None:
-        _, *corners = factors.corners(plan, work, origin_of(plan, work, part).depth + index * plan.tile_k)
-        for stream, corner in zip(pipeline.streams[1:], corners, strict=True):
-            stream.prefetch(corner)
 
 
 def origin_of(plan: Plan, work: Work, part: Index = 0) -> Place:

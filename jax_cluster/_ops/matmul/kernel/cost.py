@@ -1,6 +1,5 @@
 """The cost model that ranks the configs of a problem."""
 
-import dataclasses
 import functools
 import itertools
 import math
@@ -11,12 +10,12 @@ from jax.experimental.pallas import cdiv
 from jax_cluster._ops.matmul.config import TALLEST_TILE, TILE_WIDTHS, MatmulConfig
 from jax_cluster._ops.matmul.kernel.plan import UPRIGHT_HEIGHTS, Plan
 from jax_cluster._ops.matmul.kernel.problem import LINE_BYTES, Problem
+from jax_cluster._ops.matmul.kernel.rates import REFERENCE_RATES, Rates, rates_for
 from jax_cluster._pipeline.registers import PANEL
 from jax_cluster._runtime.hardware import DeviceInfo
 from jax_cluster.primitives.ptx import WARPGROUP_THREADS
 
 _SECTOR_BYTES = 32
-_SHARPNESS = 12  # Of the soft maximum.
 # Multicast pays where rows are misaligned or tiles are small. On large aligned products L2 already serves
 # neighbouring SMs together, and keeping the blocks in step only costs time.
 _MULTICASTS = ((1, 1), (1, 2), (2, 1), (2, 2), (4, 1), (1, 4))
@@ -26,60 +25,6 @@ _SPLITS = (  # As (cluster_k, split_k).
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class Rates:
-    """Mostly least-squares fits to several hundred timings of configs on random shapes, on an H200.
-
-    `benchmarks/fit_matmul_cost.py` fits them again.
-    Times are in cycles unless named otherwise. A row is 128 bytes of an operand.
-    """
-
-    cycles_per_us: float = 1650
-    launch_us: float = 1.76
-    cluster_launch_us: float = 0.302
-
-    least_step: float = 220  # The latency of a step's wgmmas, however narrow.
-    promotion: float = 0.161  # The slowdown from adding up float8 sums, with two consumers.
-    power: float = 0.987  # Time for a cycle of the tensor cores' work, at the power limit.
-
-    # These are below the noise of the fit, and come from comparing configs on large products.
-    wgmma_rows: float = 6  # A wgmma's fixed cost, as further rows.
-    row_energy: float = 0.16  # For loading a row, in cycles of the tensor cores' work.
-    column_energy: float = 0.13  # For reading a row of `b` once more from shared memory.
-    multicast: float = 0.004  # The slowdown from keeping in step with other blocks.
-    short_ring: float = 0.015  # From waiting for every step's wgmmas.
-    further_span: float = 0.01  # From a tile too tall for one wgmma.
-
-    delivered_row: float = 0.639  # For TMA to write a row.
-    fetched_row: float = 0.722  # And to ask for one.
-    straddling_row: float = 1.54  # More, if it lies across two cache lines.
-    split_sector_row: float = 2.36  # And more again, if it starts within a sector.
-    missing_row: float = 10  # To fill a row past the edge with zeros.
-    distinct_row: float = 3.46  # For L2 to serve each SM a row that no SM nearby asks for too.
-    distinct_split_sector: float = 0.873  # The share by which that grows for one that starts within a sector.
-    missed_sharing: float = 0.373  # The share of common requests that come too far apart to be served once.
-    chance_sharing: float = 1.81  # Between clusters that happen to be in one GPC.
-    latency: float = 1180  # Of a load from L2, until its slot is free again.
-    memory_latency: float = 742  # More, from memory.
-
-    tile: float = 971  # Between one tile's last step and the next one's first.
-    exposed_byte: float = 0.0517  # For a consumer to store a byte that cannot wait in registers.
-    first_byte: float = 0.03  # Of the first step's operands.
-    last_byte: float = 0.035  # Of the last tile's results.
-    stored_byte: float = 0.0539  # For L2 to take a byte from each SM.
-
-    memory_bytes_per_us: float = 4.27e6
-    written_byte: float = 1.23  # As bytes read.
-    reread: float = 0.376  # The further traffic if both operands are read more than once.
-    narrow_tile: float = 0.0595  # And if blocks that have drifted apart read single lines of `b`.
-
-    exchange_us: float = 0.146  # Within a cluster that splits K.
-    exchanged_byte: float = 0.0594
-    second_kernel_us: float = 1.66
-    partial_bytes_per_us: float = 4.92e6
-
-
-RATES = Rates()
 # For quantised products: estimates from timings on an H200, and no part of the fit.
 _WIDENED_WEIGHTS = {1: 15, 2: 20, 3: 21}  # That an SM widens in a cycle, by its number of consumers.
 _WIDENING = {"int4": 1, "uint4": 1, "float4_e2m1fn": 1.2}  # Its cost, by format. For 8 bits it is 1.25.
@@ -124,16 +69,17 @@ def _tile_heights(problem: Problem, cluster_m: int) -> list[int]:
     return sorted(heights | set(UPRIGHT_HEIGHTS if problem.gains_upright else ()))
 
 
-def microseconds(plan: Plan, rates: Rates = RATES) -> float:
+def microseconds(plan: Plan, rates: Rates | None = None) -> float:
     """The modelled time, which is meant for ranking."""
     problem, config = plan.problem, plan.config
+    rates = rates or (REFERENCE_RATES if problem.grids else rates_for(plan.device))
     tile_bytes = plan.stored_rows * plan.tile_n * sum(dtype.itemsize for dtype in problem.result_dtypes)
     exposed = max(0, tile_bytes / plan.consumers - plan.holding_registers * 4 * WARPGROUP_THREADS)
     main_loops = plan.waves * plan.steps * _step_cycles(plan, rates) * plan.mean_cut
     main_loops += (plan.waves - 1) * (rates.tile + exposed * rates.exposed_byte)
     stores = (plan.waves - 1) * tile_bytes * rates.stored_byte * _busy(plan)
 
-    cycles = _overlapped(main_loops, stores, _memory_us(plan, rates) * rates.cycles_per_us)
+    cycles = _overlapped(rates.sharpness, main_loops, stores, _memory_us(plan, rates) * rates.cycles_per_us)
     cycles += plan.stage_bytes * rates.first_byte + tile_bytes * rates.last_byte
     fixed_us = rates.launch_us + rates.cluster_launch_us * (plan.cluster_size > 1)
     if config.cluster_k > 1:  # Every wave starts new blocks.
@@ -146,9 +92,10 @@ def microseconds(plan: Plan, rates: Rates = RATES) -> float:
     return cycles / rates.cycles_per_us + fixed_us
 
 
-def _overlapped(*times: float) -> float:
+def _overlapped(sharpness: float, *times: float) -> float:
     """A soft maximum: what runs side by side still gets in each other's way."""
-    return sum(time**_SHARPNESS for time in times) ** (1 / _SHARPNESS)
+    longest = max(times)
+    return longest * sum((time / longest) ** sharpness for time in times) ** (1 / sharpness)
 
 
 def _busy(plan: Plan) -> float:
@@ -160,9 +107,9 @@ def _step_cycles(plan: Plan, rates: Rates) -> float:
     latency = rates.latency + rates.memory_latency * (2 * plan.problem.input_bytes > plan.device.l2_bytes)
     waiting = latency / (plan.stages - 1) if plan.steps * plan.waves > plan.stages else 0
     if plan.problem.codes is not None:
-        return _overlapped(_widened_step_cycles(plan, rates), waiting)
+        return _overlapped(rates.step_sharpness, _widened_step_cycles(plan, rates), waiting)
     loading = max(_tma_cycles(plan, rates), _l2_cycles(plan, rates))
-    return _overlapped(_multiply_cycles(plan, rates), loading, waiting)
+    return _overlapped(rates.step_sharpness, _multiply_cycles(plan, rates), loading, waiting)
 
 
 def _widened_step_cycles(plan: Plan, rates: Rates) -> float:
@@ -175,7 +122,11 @@ def _widened_step_cycles(plan: Plan, rates: Rates) -> float:
     row_bytes = (plan.tile_k if problem.transpose_b else plan.tile_n) * problem.b_itemsize
     loading = plan.stage_bytes / LINE_BYTES * rates.distinct_row * _busy(plan) / (1 + (plan.tile_m > PANEL))
     # The same warps widen and multiply, so the two overlap badly.
-    return _overlapped(math.hypot(multiplying, widening), loading * max(1, LINE_BYTES / row_bytes) ** 0.5)
+    return _overlapped(
+        rates.step_sharpness,
+        math.hypot(multiplying, widening),
+        loading * max(1, LINE_BYTES / row_bytes) ** 0.5,
+    )
 
 
 def _multiply_cycles(plan: Plan, rates: Rates) -> float:

@@ -29,6 +29,7 @@ from jax_cluster.primitives.scalar import Index
 from jax_cluster.primitives.smem import Ref
 
 OUTPUT_AXES = (-3, -1)  # The rows and the columns of a `[batch, group, row, row class, column]` array.
+LONG = 12
 _STEPS_FOR_A_LOAD = 2  # To arrive from global memory.
 
 
@@ -128,7 +129,9 @@ class EpilogueOperands:
             self._load(work)
             return values
 
-        pause: list[Overlapped] = [lambda: None] * _STEPS_FOR_A_LOAD
+        pause: list[Overlapped] = [lambda: None] * (
+            _STEPS_FOR_A_LOAD if self._plan.problem.residuals == 1 else min(LONG, self._plan.steps // 4)
+        )
         return [
             lambda: self._load_matrix(work, self._streams.early, early_arrived),
             *pause,

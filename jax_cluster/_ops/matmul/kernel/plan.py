@@ -27,8 +27,6 @@ _BARRIER_BYTES = 1024
 _BAND_COLUMNS = 2048  # A wave of tiles this wide is about square, so it reads the fewest bytes.
 _USEFUL_STAGES = 8
 _USEFUL_RING_BYTES = 160 << 10
-EARLY = True
-_PREFETCHED_BYTES = 16 << 20
 _MOST_STEPS_FOR_ALIGNMENT = 1.03
 _STEPS_TO_HIDE_TWO_LOADS = 10
 _LARGEST_WIDENED_STAGE = 52 << 10  # Four fit.
@@ -244,15 +242,6 @@ class Plan:
             depth = min(depth, max(4, _USEFUL_RING_BYTES // self.stage_bytes))
         useful = min(depth, self.steps * self.waves)
         return self.config.stages or max(2, min(useful, room // self.stage_bytes))
-
-    @property
-    def starts_early(self) -> bool:
-        """Whether it may begin before the kernel ahead of it ends. Memory bounds it, and would idle in between."""
-        return EARLY and self.problem.m <= PANEL and self.problem.batch == 1
-
-    @property
-    def prefetched_steps(self) -> int:
-        return _PREFETCHED_BYTES // (self.workers * self.cluster_size * self.stage_bytes)
 
     @property
     def lags(self) -> bool:

@@ -11,6 +11,7 @@ from jax_cluster._ops.matmul.config import TILE_WIDTHS, MatmulConfig
 from jax_cluster._ops.matmul.kernel import cost
 from jax_cluster._ops.matmul.kernel.plan import Plan
 from jax_cluster._ops.matmul.kernel.problem import Problem
+from jax_cluster._ops.matmul.kernel.rates import REFERENCE_RATES
 from jax_cluster._pipeline import gather
 from jax_cluster._pipeline.registers import STRIP
 from jax_cluster._runtime.hardware import DeviceInfo
@@ -23,9 +24,7 @@ _LEAST_CUT = 32  # A narrower wgmma takes as long, to read the weights.
 
 # From timing some 50 configs of large grouped products on an H100.
 _SAVED_BY_CUTS = 0.3  # Of the time of a group's last tile.
-_OUT_OF_STEP = dataclasses.replace(
-    cost.RATES, missed_sharing=1
-)  # Tiles of unequal cost let the blocks drift.
+_OUT_OF_STEP = dataclasses.replace(REFERENCE_RATES, missed_sharing=1)  # Unequal tiles let the blocks drift.
 _THIRD_CONSUMER_HANDICAP = 1.03
 _MULTICAST_HANDICAP = 1.1  # It never gained more than 1%, where the model promises up to 8%.
 
@@ -93,7 +92,7 @@ class ContractionPlan(Plan):
 
     @property
     def microseconds(self) -> float:
-        return cost.microseconds(self)
+        return cost.microseconds(self, REFERENCE_RATES)
 
 
 def plan_with(

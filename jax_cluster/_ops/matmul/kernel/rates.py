@@ -1,0 +1,107 @@
+"""The constants of the cost model: least-squares fits to timings of configs on random shapes.
+
+`benchmarks/fit_matmul_cost.py` fits them again.
+"""
+
+import dataclasses
+
+from jax_cluster._runtime.hardware import DeviceInfo
+
+_FAST_MEMORY = 4e12  # In bytes a second, between an H100's and an H200's.
+
+
+@dataclasses.dataclass(frozen=True)
+class Rates:
+    """The defaults are an H200's.
+
+    Times are in cycles unless named otherwise. A row is 128 bytes of an operand.
+    """
+
+    cycles_per_us: float = 1650
+    launch_us: float = 1.76
+    cluster_launch_us: float = 0.302
+
+    least_step: float = 220  # The latency of a step's wgmmas, however narrow.
+    promotion: float = 0.161  # The slowdown from adding up float8 sums, with two consumers.
+    power: float = 0.987  # Time for a cycle of the tensor cores' work, at the power limit.
+
+    # These are below the noise of the fit, and come from comparing configs on large products.
+    wgmma_rows: float = 6  # A wgmma's fixed cost, as further rows.
+    row_energy: float = 0.16  # For loading a row, in cycles of the tensor cores' work.
+    column_energy: float = 0.13  # For reading a row of `b` once more from shared memory.
+    multicast: float = 0.004  # The slowdown from keeping in step with other blocks.
+    short_ring: float = 0.015  # From waiting for every step's wgmmas.
+    further_span: float = 0.01  # From a tile too tall for one wgmma.
+
+    delivered_row: float = 0.639  # For TMA to write a row.
+    fetched_row: float = 0.722  # And to ask for one.
+    straddling_row: float = 1.54  # More, if it lies across two cache lines.
+    split_sector_row: float = 2.36  # And more again, if it starts within a sector.
+    missing_row: float = 10  # To fill a row past the edge with zeros.
+    distinct_row: float = 3.46  # For L2 to serve each SM a row that no SM nearby asks for too.
+    distinct_split_sector: float = 0.873  # The share by which that grows for one that starts within a sector.
+    missed_sharing: float = 0.373  # The share of common requests that come too far apart to be served once.
+    chance_sharing: float = 1.81  # Between clusters that happen to be in one GPC.
+    latency: float = 1180  # Of a load from L2, until its slot is free again.
+    memory_latency: float = 742  # More, from memory.
+
+    tile: float = 971  # Between one tile's last step and the next one's first.
+    exposed_byte: float = 0.0517  # For a consumer to store a byte that cannot wait in registers.
+    first_byte: float = 0.03  # Of the first step's operands.
+    last_byte: float = 0.035  # Of the last tile's results.
+    stored_byte: float = 0.0539  # For L2 to take a byte from each SM.
+
+    memory_bytes_per_us: float = 4.27e6
+    written_byte: float = 1.23  # As bytes read.
+    reread: float = 0.376  # The further traffic if both operands are read more than once.
+    narrow_tile: float = 0.0595  # And if blocks that have drifted apart read single lines of `b`.
+
+    # Of the soft maxima: among a step's bounds, and between the steps, the stores and the memory.
+    step_sharpness: float = 12
+    sharpness: float = 12
+
+    exchange_us: float = 0.146  # Within a cluster that splits K.
+    exchanged_byte: float = 0.0594
+    second_kernel_us: float = 1.66
+    partial_bytes_per_us: float = 4.92e6
+
+
+H200_RATES = Rates()
+H100_RATES = Rates(
+    launch_us=1.89,
+    cluster_launch_us=0.231,
+    least_step=226,
+    delivered_row=0.635,
+    fetched_row=0.849,
+    straddling_row=1.77,
+    split_sector_row=1.42,
+    missing_row=38.1,
+    distinct_row=3.48,
+    distinct_split_sector=1.04,
+    missed_sharing=0.574,
+    chance_sharing=0.502,
+    latency=1460,
+    memory_latency=63.9,
+    tile=147,
+    exposed_byte=0.0302,
+    first_byte=0.0376,
+    last_byte=0.0245,
+    stored_byte=0.0298,
+    memory_bytes_per_us=3.02e6,
+    written_byte=1.21,
+    reread=0.134,
+    narrow_tile=0.0109,
+    step_sharpness=6.21,
+    sharpness=3.41,
+    exchange_us=0.269,
+    exchanged_byte=0.0341,
+    second_kernel_us=1.06,
+    partial_bytes_per_us=3.16e6,
+)
+# For grouped and quantised products, on any card: their own constants were measured against these.
+REFERENCE_RATES = H200_RATES
+
+
+def rates_for(device: DeviceInfo) -> Rates:
+    """Those of the card whose memory is more like this one's. The two have the same SMs."""
+    return H200_RATES if device.memory_bandwidth > _FAST_MEMORY else H100_RATES
