@@ -1,4 +1,4 @@
-"""Times attention beside cuDNN, FlashAttention-3 and tokamax: `python -m benchmarks.attention [table ...]`."""
+"""Times attention beside cuDNN, FlashAttention-3 and -4 and tokamax: `python -m benchmarks.attention [table ...]`."""
 
 import concurrent.futures
 import dataclasses
@@ -112,11 +112,38 @@ def operands(shape: Shape) -> list[jax.Array]:
     return [timer.normal(seed, dims) for seed, dims in enumerate(shape.arrays)]
 
 
+def on_torch(attend: Callable[..., Any], arrays: list[jax.Array], has_backward: bool) -> timer.Contender:
+    """A PyTorch function of query, key and value, called once so that it is compiled."""
+    import torch
+
+    *inputs, d_output = map(torch.from_dlpack, arrays)
+    inputs = [x.requires_grad_(has_backward) for x in inputs]
+
+    def run() -> None:
+        output = attend(*inputs)
+        if has_backward:
+            torch.autograd.grad(output, inputs, d_output)
+        torch.cuda.synchronize()
+
+    run()
+    return run, ()
+
+
+def flash_attention_4(shape: Shape) -> Callable[..., Any] | None:
+    """If it is installed. FlashAttention-2's package has the same name."""
+    if not (importlib.util.find_spec("flash_attn") and importlib.util.find_spec("flash_attn.cute")):
+        return None
+    from flash_attn.cute import flash_attn_func
+
+    window = (shape.window - 1, 0) if shape.window else (None, None)
+    return lambda *x: flash_attn_func(*x, causal=shape.causal, window_size=window)[0]
+
+
 def beside_peers(shape: Shape, rounds: int) -> dict[str, float]:
     """Returns our speed in each pass, relative to the fastest peer."""
     args, attends = operands(shape), contenders(shape)
     passes = {FORWARD: (forward, "forward", 1), BOTH: (forward_and_backward, "forward and backward", 3.5)}
-    compiled = {}
+    compiled: dict[str, timer.Contender] = {}
     for (table, (build, _, _)), (name, attend) in itertools.product(passes.items(), attends.items()):
         try:
             compiled[f"{table}/{name}"] = (build(attend).lower(*args).compile(), args)
@@ -124,9 +151,11 @@ def beside_peers(shape: Shape, rounds: int) -> dict[str, float]:
             if name in ("ours", "cuDNN"):
                 raise
             print(f"{table}, {shape}: {name} refuses: {error!r:.200}", flush=True)
+    if peer := flash_attention_4(shape):
+        compiled |= {f"{table}/FA4": on_torch(peer, args, table == BOTH) for table in passes}
     times, ratios = timer.microseconds(compiled, rounds=rounds, calls=3), {}
     for table, (_, suffix, work) in passes.items():
-        row = {name: times[f"{table}/{name}"] for name in attends if f"{table}/{name}" in times}
+        row = {name: times[f"{table}/{name}"] for name in [*attends, "FA4"] if f"{table}/{name}" in times}
         title = table if shape in CORE else "Attention, few queries or a window"
         results.record("attention", title, f"{shape}, {suffix}", row, flops=int(work * shape.flops))
         ratios[table] = min(time for name, time in row.items() if name != "ours") / row["ours"]
@@ -136,6 +165,7 @@ def beside_peers(shape: Shape, rounds: int) -> dict[str, float]:
 def option_costs(rounds: int) -> dict[str, float]:
     B, T, N = LLAMA.B, LLAMA.T, LLAMA.N
     documents = np.repeat(np.arange(5, dtype=np.int32), [300, 700, 1192, 2000, 4000])
+    packed = {"segment_ids": np.tile(documents, (B, 1))}
     variants: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {  # Static options, and arrays.
         "plain": ({}, {}),
         "T = 8191": ({}, {}),
@@ -144,7 +174,8 @@ def option_costs(rounds: int) -> dict[str, float]:
         "deterministic gradients": ({"deterministic_gradients": True}, {}),
         "the causal rule as a [T, S] mask": ({"is_causal": False}, {"mask": np.tri(T, dtype=bool)}),
         "a [1, N, 1, S] bias with its gradient": ({}, {"bias": timer.normal(5, (1, N, 1, T))}),
-        "five packed documents": ({}, {"segment_ids": np.tile(documents, (B, 1))}),
+        "five packed documents": ({}, packed),
+        "five packed documents, deterministic gradients": ({"deterministic_gradients": True}, packed),
     }
     whole, ragged, compiled = operands(LLAMA), operands(dataclasses.replace(LLAMA, T=T - 1)), {}
     for name, (options, arrays) in variants.items():

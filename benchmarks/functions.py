@@ -74,19 +74,14 @@ def flex(row: Row, arrays: list[jax.Array], has_backward: bool) -> timer.Contend
     import torch
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-    *inputs, d_output = (torch.from_dlpack(x.swapaxes(1, 2)) for x in arrays)
-    inputs, mask_mod = [x.requires_grad_(has_backward) for x in inputs], row.options.get("mask_mod")
+    mask_mod = row.options.get("mask_mod")
     blocks = mask_mod and create_block_mask(mask_mod, None, None, row.shape.T, row.shape.T)
-    attend = torch.compile(flex_attention, dynamic=False)
-
-    def run() -> None:
-        output = attend(*inputs, score_mod=row.options.get("score_mod"), block_mask=blocks)
-        if has_backward:
-            torch.autograd.grad(output, inputs, d_output)
-        torch.cuda.synchronize()
-
-    run()
-    return run, ()
+    attend = functools.partial(
+        torch.compile(flex_attention, dynamic=False),
+        score_mod=row.options.get("score_mod"),
+        block_mask=blocks,
+    )
+    return attention.on_torch(attend, [x.swapaxes(1, 2) for x in arrays], has_backward)
 
 
 def cudnn_with_dropout(shape: Shape) -> Callable[..., jax.Array]:

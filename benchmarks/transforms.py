@@ -1,6 +1,9 @@
-"""What `vmap` over the batch costs beside the batched call: `python -m benchmarks.transforms`."""
+"""What `vmap` costs, and a call outside `jit`: `python -m benchmarks.transforms`."""
 
 import functools
+import statistics
+import timeit
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +18,32 @@ def decode(query: jax.Array, k: jax.Array, v: jax.Array, lengths: jax.Array) -> 
 
 def decode_one(*args: jax.Array) -> jax.Array:
     return decode(*(x[None] for x in args))[0]
+
+
+def wall_microseconds(call: Callable[[], jax.Array]) -> float:
+    run = lambda: call().block_until_ready()
+    return 1e6 * statistics.median(timeit.repeat(run, number=1, repeat=200))
+
+
+def outside_jit() -> None:
+    """Small arrays, so that the host's time counts."""
+    x, w, heads = timer.normal(0, (128, 512)), timer.normal(1, (512, 512)), timer.normal(2, (2, 128, 4, 64))
+    cache, lengths, last = jax_cluster.KVCache(heads, heads), jnp.array([128, 70]), heads[:, -1:]
+    plain = functools.partial(jax.nn.dot_product_attention, key=heads, value=heads)
+    calls: dict[str, tuple[Callable[[], jax.Array], ...]] = {
+        "matmul": (lambda: jax_cluster.matmul(x, w), lambda: x @ w),
+        "attention": (
+            lambda: jax_cluster.dot_product_attention(heads, heads, heads, is_causal=True),
+            lambda: plain(heads, is_causal=True),
+        ),
+        "decode": (
+            lambda: jax_cluster.decode_attention(last, cache, lengths),
+            lambda: plain(last, key_value_seq_lengths=lengths),
+        ),
+    }
+    for label, both in calls.items():
+        times = dict(zip(("ours", "jnp or jax.nn"), map(wall_microseconds, both), strict=True))
+        results.record("transforms", "A repeated call outside jit, by the wall clock", label, times)
 
 
 def main() -> None:
@@ -43,6 +72,7 @@ def main() -> None:
     with timer.exclusive_gpu():
         for label, contenders in rows.items():
             results.record("transforms", "vmap", label, timer.microseconds(contenders, rounds=7))
+        outside_jit()
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from jax_cluster._ops.im2col.api import im2col
 from jax_cluster._ops.loss.api import linear_cross_entropy
 from jax_cluster._ops.matmul.api import dot_general, gated_matmul, matmul
 from jax_cluster._ops.matmul.config import MatmulConfig
+from jax_cluster._ops.matmul.einsum import einsum
 from jax_cluster._ops.matmul.mlp import gated_mlp
 from jax_cluster._ops.moe.api import moe_mlp
 from jax_cluster._ops.quantize.api import quantize
@@ -21,6 +22,8 @@ from jax_cluster._runtime.dispatch import FallbackWarning
 from jax_cluster._runtime.extension import include_dir
 from jax_cluster._runtime.hardware import DeviceInfo, device_info
 from jax_cluster._runtime.tuning.search import autotune
+
+__version__ = "0.1.0"
 
 _former_modules.register()
 
@@ -37,6 +40,7 @@ __all__ = [
     "device_info",
     "dot_general",
     "dot_product_attention",
+    "einsum",
     "flax_attention_fn",
     "gated_matmul",
     "gated_mlp",

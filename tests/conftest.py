@@ -19,10 +19,12 @@ if not shutil.which("nvidia-smi"):
 import pytest
 
 import jax_cluster
+from jax_cluster._runtime import eager
 
 gc.set_threshold(200_000, 50, 100)  # Tracing makes so many objects that collecting them took 7% of the time.
 
 
 def pytest_runtest_setup(item):
+    eager._compiled.cache_clear()  # Tests stand in for other machines, on which a call takes another back end.
     if item.get_closest_marker("gpu") and "wgmma" not in jax_cluster.device_info().features:
         pytest.skip("needs a Hopper GPU")

@@ -22,8 +22,10 @@ LAYERS = (
     "_runtime",
 )
 # Any other file of an operation is a part of its definition, such as its operands or its reference.
-OPERATION_LAYERS = {"adapters": "adapters", "api": "api", "kernel": "kernel"} | dict.fromkeys(
-    ["vjp", "launch", "forward", "backward", "chunks", "recipe"], "vjp"
+OPERATION_LAYERS = (
+    {"adapters": "adapters", "api": "api", "kernel": "kernel"}
+    | dict.fromkeys(["vjp", "launch", "forward", "backward", "chunks", "recipe"], "vjp")
+    | dict.fromkeys(["einsum", "mlp"], "api")
 )
 SOURCES = {
     ".".join(file.relative_to(root.parent).with_suffix("").parts).removesuffix(".__init__"): file.read_text()

@@ -17,6 +17,7 @@ Implementation = Literal["kernel", "xla"] | None
 AttentionImplementation = Implementation | Literal["cudnn"]
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_JAX = os.path.dirname(jax.__file__) + os.sep
 XLA_ASKED_FOR = 'implementation="xla" was asked for'
 # Pallas has no stable interface yet, so each minor release is admitted once the tests pass on it.
 _OLDEST_JAX, _NEWEST_JAX = (0, 11, 2), (0, 12)
@@ -169,5 +170,5 @@ def _version_obstacle() -> str | None:
 
 def warn_once(message: str, category: type[Warning] = FallbackWarning) -> None:
     if message not in _warned:
-        warnings.warn(message, category, skip_file_prefixes=(_PACKAGE,), stacklevel=2)
+        warnings.warn(message, category, skip_file_prefixes=(_PACKAGE, _JAX), stacklevel=2)
         _warned.add(message)  # After the warning, so that one turned into an error is raised every time.

@@ -1,5 +1,7 @@
 """Every use of JAX's private modules. Where one has changed, the import and the calls on XLA still work."""
 
+import contextlib
+import functools
 import inspect
 import pkgutil
 from typing import Any, NamedTuple
@@ -77,6 +79,37 @@ def newest_ptx() -> tuple[int, int] | None:
         )
     except Exception:
         return None
+
+
+@functools.cache
+def speed_up_mosaic() -> None:
+    """Wraps two of Mosaic GPU's functions, if it still has them. No kernel computes anything else for it."""
+    with contextlib.suppress(ImportError, AttributeError):
+        # Mosaic asks in each conversion from a boolean, and so for each branch. Each answer starts a process.
+        extension = pkgutil.resolve_name("jax._src.lib.mosaic_gpu:_mosaic_gpu_ext")
+        extension._get_ptxas_isa_version = functools.cache(extension._get_ptxas_isa_version)
+    with contextlib.suppress(ImportError, AttributeError):
+        mosaic = pkgutil.resolve_name("jax.experimental.mosaic.gpu.core")
+        emit = mosaic._mosaic_gpu_lowering_rule
+
+        def emit_alike(*args: Any, module: Any, **parameters: Any) -> Any:
+            if "jax_cluster_" in str(module.operation.attributes["sym_name"]):
+                forget_origin(module)
+            return emit(*args, module=module, **parameters)
+
+        mosaic._mosaic_gpu_lowering_rule = emit_alike
+
+
+def forget_origin(module: Any) -> None:
+    """A kernel's bytes are its key in XLA's cache of kernels, and a part of the key in JAX's persistent cache.
+
+    Mosaic numbers each kernel that the process lowers, and records the lines that first traced its parts.
+    """
+    from jaxlib.mlir import passmanager
+
+    if (numbered := "mosaic_gpu.dump_basename") in module.operation.attributes:
+        del module.operation.attributes[numbered]
+    passmanager.PassManager.parse("builtin.module(strip-debuginfo)", module.context).run(module.operation)
 
 
 class CudnnAttention(NamedTuple):

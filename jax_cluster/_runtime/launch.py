@@ -234,6 +234,7 @@ def _lower(
     elif partitionable and jax_internals.lowering_for_auto_mesh(ctx):
         function = call.run_on_auto_mesh
     elif on_gpu or call.interpreted:
+        jax_internals.speed_up_mosaic()
         function = core.jaxpr_as_fun(kernel)
     else:
         function = functools.partial(call.flat, call.launch.definition)

@@ -24,6 +24,7 @@ _NAMES = {
     "jaxlib.mlir.dialects.memref": "load",
     "jaxlib.mlir.dialects.vector": "extract",
     "jaxlib.mlir.ir": "IndexType IntegerType Type Value VectorType",
+    "jaxlib.mlir.passmanager": "PassManager",
 }
 # For `fence.sync_restrict`. The next newest of our instructions, `red.v2.f32`, needs 8.1.
 _OLDEST_PTX = (8, 6)

@@ -13,10 +13,13 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from unittest import mock
 
 import jax
 import pytest
 from jax.experimental import topologies
+
+from jax_cluster._runtime import jax_internals
 
 _H100 = """
 gpu_device_info {
@@ -102,7 +105,8 @@ def kernel_reports(fn, *args):
 def compiled_with_reports(fn, *args, **jit_options):
     with tempfile.TemporaryDirectory() as name:
         folder = pathlib.Path(name)
-        lowered = lower_for_h100(fn, *args, **jit_options)
+        with mock.patch.object(jax_internals, "forget_origin"):  # So that XLA has not seen these kernels.
+            lowered = lower_for_h100(fn, *args, **jit_options)
         with _ptx_dumped_to(folder / "dump"):
             program = lowered.compile()
         sources = re.split(r"(?m)^(?=\.version )", (folder / "dump").read_text())[1:]

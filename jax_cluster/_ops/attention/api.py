@@ -1,6 +1,6 @@
 """`dot_product_attention`."""
 
-from typing import Any
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,68 @@ from jax_cluster._ops.attention.cudnn import limits as cudnn_limits
 from jax_cluster._ops.attention.cudnn import vjp as cudnn_vjp
 from jax_cluster._ops.attention.operands import Operands, Options
 from jax_cluster._runtime.dispatch import CUDNN, PALLAS, XLA, AttentionImplementation, choose
+from jax_cluster._runtime.eager import compiled_when_eager
 from jax_cluster._runtime.guard import guarded
 
 
+class _Keywords(TypedDict, total=False):
+    scale: ArrayLike | None
+    is_causal: bool
+    query_seq_lengths: ArrayLike | None
+    key_value_seq_lengths: ArrayLike | None
+    local_window_size: ArrayLike | tuple[ArrayLike, ArrayLike] | None
+    query_offset: ArrayLike | None
+    segment_ids: ArrayLike | None
+    kv_segment_ids: ArrayLike | None
+    logits_soft_cap: float | None
+    sinks: ArrayLike | None
+    score_mod: mods.Function | None
+    mask_mod: mods.Function | None
+    block_mask: ArrayLike | None
+    block_size: int | tuple[int, int]
+    dropout_rate: float
+    dropout_key: jax.Array | None
+    deterministic_gradients: bool
+    config: AttentionConfig | None
+    implementation: AttentionImplementation
+
+
+@overload
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    return_residual: Literal[False] = False,
+    **options: Unpack[_Keywords],
+) -> jax.Array: ...
+@overload
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    return_residual: Literal[True],
+    **options: Unpack[_Keywords],
+) -> tuple[jax.Array, jax.Array]: ...
+@overload
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    return_residual: bool,
+    **options: Unpack[_Keywords],
+) -> Any: ...
+@compiled_when_eager(
+    "scale", "local_window_size", "query_offset", "logits_soft_cap", "block_size", "dropout_rate"
+)
 def dot_product_attention(
     query: ArrayLike,
     key: ArrayLike,

@@ -1,7 +1,7 @@
 """Attention of new tokens to a cache."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +15,57 @@ from jax_cluster._ops.decode.functions import with_functions
 from jax_cluster._ops.decode.operands import Operands, Options, Results
 from jax_cluster._runtime.arguments import integers, per_sequence, real_scalar, static_count
 from jax_cluster._runtime.dispatch import Implementation
-
-# The output, or with `return_residual` the pair (output, residual). A union would make every caller narrow it.
-Attention = Any
+from jax_cluster._runtime.eager import compiled_when_eager
 
 
+class _Keywords(TypedDict, total=False):
+    layer: ArrayLike | None
+    scale: ArrayLike | None
+    query_lengths: ArrayLike | None
+    query_starts: ArrayLike | None
+    draft_mask: ArrayLike | None
+    local_window_size: ArrayLike | tuple[ArrayLike, ArrayLike] | None
+    logits_soft_cap: float | None
+    sinks: ArrayLike | None
+    score_mod: Function | None
+    mask_mod: Function | None
+    out_dtype: DTypeLike | None
+    out_scale: ArrayLike | None
+    num_splits: int | None
+    implementation: Implementation
+
+
+@overload
+def decode_attention(
+    query: ArrayLike,
+    cache: KVCache,
+    lengths: ArrayLike,
+    page_table: ArrayLike | None = None,
+    *,
+    return_residual: Literal[False] = False,
+    **options: Unpack[_Keywords],
+) -> jax.Array: ...
+@overload
+def decode_attention(
+    query: ArrayLike,
+    cache: KVCache,
+    lengths: ArrayLike,
+    page_table: ArrayLike | None = None,
+    *,
+    return_residual: Literal[True],
+    **options: Unpack[_Keywords],
+) -> tuple[jax.Array, jax.Array]: ...
+@overload
+def decode_attention(
+    query: ArrayLike,
+    cache: KVCache,
+    lengths: ArrayLike,
+    page_table: ArrayLike | None = None,
+    *,
+    return_residual: bool,
+    **options: Unpack[_Keywords],
+) -> Any: ...
+@compiled_when_eager("scale", "local_window_size", "logits_soft_cap", "num_splits")
 def decode_attention(
     query: ArrayLike,
     cache: KVCache,
@@ -41,7 +87,7 @@ def decode_attention(
     return_residual: bool = False,
     num_splits: int | None = None,
     implementation: Implementation = None,
-) -> Attention:
+) -> Any:
     """Attends from each sequence's newest tokens, which are in the cache already, to all of its tokens.
 
     Args:
@@ -96,6 +142,49 @@ def decode_attention(
     return _attention_of(launch.decode(options, implementation, operands), query, return_residual)
 
 
+class _StepKeywords(_Keywords, total=False):
+    rope: tuple[ArrayLike, ArrayLike] | None
+    rope_style: Literal["neox", "gptj"]
+    positions: ArrayLike | None
+
+
+@overload
+def decode_step(
+    query: ArrayLike,
+    key: ArrayLike | None,
+    value: ArrayLike | None,
+    cache: KVCache,
+    lengths: ArrayLike,
+    page_table: ArrayLike | None = None,
+    *,
+    return_residual: Literal[False] = False,
+    **options: Unpack[_StepKeywords],
+) -> tuple[jax.Array, KVCache]: ...
+@overload
+def decode_step(
+    query: ArrayLike,
+    key: ArrayLike | None,
+    value: ArrayLike | None,
+    cache: KVCache,
+    lengths: ArrayLike,
+    page_table: ArrayLike | None = None,
+    *,
+    return_residual: Literal[True],
+    **options: Unpack[_StepKeywords],
+) -> tuple[tuple[jax.Array, jax.Array], KVCache]: ...
+@overload
+def decode_step(
+    query: ArrayLike,
+    key: ArrayLike | None,
+    value: ArrayLike | None,
+    cache: KVCache,
+    lengths: ArrayLike,
+    page_table: ArrayLike | None = None,
+    *,
+    return_residual: bool,
+    **options: Unpack[_StepKeywords],
+) -> tuple[Any, KVCache]: ...
+@compiled_when_eager("scale", "local_window_size", "logits_soft_cap", "num_splits")
 def decode_step(
     query: ArrayLike,
     key: ArrayLike | None,
@@ -122,7 +211,7 @@ def decode_step(
     return_residual: bool = False,
     num_splits: int | None = None,
     implementation: Implementation = None,
-) -> tuple[Attention, KVCache]:
+) -> tuple[Any, KVCache]:
     """Rotates `query` and `key`, appends `key` and `value`, and attends as `decode_attention` does.
 
     Under `jit` the cache is updated in place if it is donated or carried.
@@ -191,7 +280,7 @@ def _with_batch_and_token_axes(x: jax.Array, query: jax.Array, *, is_packed: boo
     return x if query.ndim == 4 else jnp.expand_dims(x, 0 if is_packed else 1)
 
 
-def _attention_of(results: Results, query: jax.Array, return_residual: bool) -> Attention:
+def _attention_of(results: Results, query: jax.Array, return_residual: bool) -> Any:
     output = results.output.reshape(*query.shape[:-1], results.output.shape[-1])
     return (output, results.residual.reshape(query.shape[:-1])) if return_residual else output
 

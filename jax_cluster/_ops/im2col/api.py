@@ -12,9 +12,11 @@ from jax_cluster._ops.im2col.kernel import call
 from jax_cluster._ops.im2col.operands import patches_shape
 from jax_cluster._runtime.arguments import as_array
 from jax_cluster._runtime.dispatch import CUDA, XLA, Implementation, choose
+from jax_cluster._runtime.eager import compiled_when_eager
 from jax_cluster._runtime.guard import guarded
 
 
+@compiled_when_eager("window", "strides", "padding", "dilation")
 def im2col(
     x: ArrayLike,
     window: Sizes,

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +15,47 @@ from jax_cluster._ops.matmul.arguments import check_flags
 from jax_cluster._ops.matmul.reference import accumulator_dtype
 from jax_cluster._runtime.arguments import Integers, check_shape, floats, saturated_int32, soft_cap
 from jax_cluster._runtime.dispatch import PALLAS, XLA, Implementation, choose
+from jax_cluster._runtime.eager import compiled_when_eager
 from jax_cluster._runtime.guard import guarded
 from jax_cluster._runtime.launch import has_explicit_axes
 from jax_cluster._runtime.promotion import standard_promotion
 from jax_cluster._runtime.transforms.sharding import sharded_like, sharded_like_rows, varying_alike
 
 
+class _Keywords(TypedDict, total=False):
+    transpose_w: bool
+    bias: ArrayLike | None
+    weights: ArrayLike | None
+    label_smoothing: float
+    z_loss: float
+    logits_soft_cap: float | None
+    reduction: Reduction
+    implementation: Implementation
+
+
+@overload
+def linear_cross_entropy(
+    x: ArrayLike,
+    w: ArrayLike,
+    labels: Integers,
+    *,
+    return_residual: Literal[False] = False,
+    **options: Unpack[_Keywords],
+) -> jax.Array: ...
+@overload
+def linear_cross_entropy(
+    x: ArrayLike,
+    w: ArrayLike,
+    labels: Integers,
+    *,
+    return_residual: Literal[True],
+    **options: Unpack[_Keywords],
+) -> tuple[jax.Array, jax.Array]: ...
+@overload
+def linear_cross_entropy(
+    x: ArrayLike, w: ArrayLike, labels: Integers, *, return_residual: bool, **options: Unpack[_Keywords]
+) -> Any: ...
+@compiled_when_eager("label_smoothing", "z_loss", "logits_soft_cap")
 def linear_cross_entropy(
     x: ArrayLike,
     w: ArrayLike,
@@ -34,7 +70,7 @@ def linear_cross_entropy(
     reduction: Reduction = "mean",
     return_residual: bool = False,
     implementation: Implementation = None,
-) -> jax.Array | tuple[jax.Array, jax.Array]:
+) -> Any:
     """The softmax cross-entropy of `x @ w + bias`, in float32. The logits of all tokens never exist at once.
 
     A token's loss is `lse - (1 - s) * logit[label] - s * mean(logits) + z_loss * lse**2`, times its weight.

@@ -20,9 +20,11 @@ from jax_cluster._ops.matmul.operands import FLOAT8_DTYPES, FLOAT32, HALF_DTYPES
 from jax_cluster._ops.quantize.array import Quantized, transposed
 from jax_cluster._runtime import guard
 from jax_cluster._runtime.dispatch import PALLAS, XLA, Implementation, choose
+from jax_cluster._runtime.eager import compiled_when_eager
 from jax_cluster._runtime.transforms.sharding import varying_alike
 
 
+@compiled_when_eager()
 def matmul(
     a: ArrayLike | Quantized,
     b: ArrayLike | Quantized,
@@ -108,6 +110,7 @@ def matmul(
     return _on_kernel("matmul", operands, options, shapes, implementation)
 
 
+@compiled_when_eager()
 def gated_matmul(
     x: ArrayLike | Quantized,
     w_gate: ArrayLike | Quantized,
@@ -177,6 +180,7 @@ def gated_matmul(
     return _on_kernel("gated_matmul", operands, options, shapes, implementation)
 
 
+@compiled_when_eager("dimension_numbers", "precision")
 def dot_general(
     lhs: ArrayLike,
     rhs: ArrayLike,

@@ -15,10 +15,12 @@ from jax_cluster._ops.matmul.operands import Operands, Options, Recipe
 from jax_cluster._ops.quantize.array import Quantized
 from jax_cluster._runtime.arguments import symbolic_obstacle
 from jax_cluster._runtime.dispatch import PALLAS, XLA, Implementation, choose
+from jax_cluster._runtime.eager import compiled_when_eager
 from jax_cluster._runtime.guard import guarded
 from jax_cluster._runtime.types import PyTree
 
 
+@compiled_when_eager()
 def gated_mlp(
     x: ArrayLike,
     w_gate: ArrayLike | Quantized,

@@ -18,11 +18,13 @@ from jax_cluster._ops.ragged_dot.arguments import dtype_obstacle, size_obstacle
 from jax_cluster._ops.ragged_dot.vjp import product
 from jax_cluster._runtime.arguments import Integers
 from jax_cluster._runtime.dispatch import PALLAS, XLA, Implementation, choose
+from jax_cluster._runtime.eager import compiled_when_eager
 from jax_cluster._runtime.guard import guarded
 from jax_cluster._runtime.launch import has_explicit_axes
 from jax_cluster._runtime.transforms.sharding import sharded_like
 
 
+@compiled_when_eager()
 def moe_mlp(
     x: ArrayLike,
     w_gate: ArrayLike | Quantized,

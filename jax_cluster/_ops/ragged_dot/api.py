@@ -18,11 +18,13 @@ from jax_cluster._ops.ragged_dot.groups import Groups
 from jax_cluster._ops.ragged_dot.operands import Factors, Options
 from jax_cluster._runtime.arguments import FLOATS, Integers, as_array, check_shape
 from jax_cluster._runtime.dispatch import PALLAS, XLA, Implementation, choose
+from jax_cluster._runtime.eager import compiled_when_eager
 from jax_cluster._runtime.guard import guarded
 
 _Sharding = jax.NamedSharding | jax.P | None
 
 
+@compiled_when_eager("precision")
 def ragged_dot(
     lhs: ArrayLike | Quantized,
     rhs: ArrayLike | Quantized,
@@ -77,6 +79,7 @@ def ragged_dot(
     return _placed(_multiply("ragged_dot", factors, groups, options, implementation)[0, 0], out_sharding)
 
 
+@compiled_when_eager("precision")
 def ragged_dot_general(
     lhs: ArrayLike,
     rhs: ArrayLike,

@@ -36,11 +36,11 @@ def test_accurate(name, implementation):
 
 @pytest.fixture(params=with_slow(TILES, "staged", "split"))
 def each_tile(request, monkeypatch):
-    default = cost.candidates
+    default = cost.ranked
     chosen = lambda problem, device: (
         [TILES[request.param]] if problem.residuals == 2 else default(problem, device)
     )
-    monkeypatch.setattr(cost, "candidates", chosen)
+    monkeypatch.setattr(cost, "ranked", chosen)
     jax.clear_caches()
     yield
     jax.clear_caches()
@@ -105,5 +105,4 @@ def test_both_passes_are_nothing_but_products():
     compiled, reports = compiled_with_reports(with_gradients(mlp), of(16384, 4096), *weights)
     assert not re.search(r" fusion\(", compiled.as_text())
     (report,) = (x for x in reports if "gated_mlp_backward" in x.name)
-    print(report.name)
     assert not report.serialized and not report.spilled_bytes

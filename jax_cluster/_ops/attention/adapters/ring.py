@@ -6,7 +6,7 @@ import inspect
 import itertools
 import math
 from collections.abc import Callable, Hashable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, overload
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +33,36 @@ _OPTIONS = inspect.getfullargspec(inspect.unwrap(arguments.normalize)).kwonlyarg
 _LIKE_LOGITS = "bias", "mask", "score_operands", "mask_operands", "dropout_words"
 
 
+@overload
+def ring_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    return_residual: Literal[False] = False,
+    axis_name: Hashable,
+    **options: Any,
+) -> jax.Array: ...
+@overload
+def ring_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    return_residual: Literal[True],
+    axis_name: Hashable,
+    **options: Any,
+) -> tuple[jax.Array, jax.Array]: ...
+@overload
+def ring_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    return_residual: bool,
+    axis_name: Hashable,
+    **options: Any,
+) -> Any: ...
 @standard_promotion()
 def ring_attention(
     query: ArrayLike,

@@ -53,10 +53,10 @@ def add_to(total: jax.Array, adds: jax.Array, operands: Operands, options: Optio
 
     It takes only scalars for the epilogue, and a total that TMA can write as it is.
     """
-    configs = addition_candidates(operands, options)
-    if options.config and options.config not in configs:
+    if options.config and options.config not in addition_candidates(operands, options):
         raise ValueError(f"config={options.config} does not fit: it is not one that can add to a total")
-    plan = Plan(_addition(operands, options), options.config or configs[0], hardware.target_device())
+    problem, device = _addition(operands, options), hardware.target_device()
+    plan = Plan(problem, options.config or next(filter(_is_unsplit, cost.ranked(problem, device))), device)
     a, b = for_tma(operands.a), for_tma(operands.b)
     operands = operands._replace(a=a if options.transpose_a else a[:, :, :, None], b=b)
     steps, in_place = epilogue_steps(operands, options), jax.new_ref(total[:, :, :, None])
@@ -74,8 +74,11 @@ def add_to(total: jax.Array, adds: jax.Array, operands: Operands, options: Optio
 
 
 def addition_candidates(operands: Operands, options: Options) -> list[MatmulConfig]:
-    configs = cost.candidates(_addition(operands, options), hardware.target_device())
-    return [config for config in configs if config.split_k == config.cluster_k == 1]
+    return list(filter(_is_unsplit, cost.candidates(_addition(operands, options), hardware.target_device())))
+
+
+def _is_unsplit(config: MatmulConfig) -> bool:
+    return config.split_k == config.cluster_k == 1
 
 
 def _addition(operands: Operands, options: Options) -> Problem:
@@ -85,7 +88,7 @@ def _addition(operands: Operands, options: Options) -> Problem:
 def plan_for(problem: Problem, options: Options) -> Plan:
     """The one place where a config is chosen."""
     device = hardware.target_device()
-    for config in [options.config] if options.config else cost.candidates(problem, device):
+    for config in [options.config] if options.config else cost.ranked(problem, device):
         plan = Plan(problem, config, device)
         if plan.obstacle:
             raise ValueError(f"config={plan.config} does not fit: {plan.obstacle}")

@@ -1,18 +1,19 @@
 """The cost model that ranks the configs of a problem."""
 
 import functools
+import heapq
 import itertools
 import math
 from collections.abc import Iterator
-
-from jax.experimental.pallas import cdiv
 
 from jax_cluster._ops.matmul.config import TALLEST_TILE, TILE_WIDTHS, MatmulConfig
 from jax_cluster._ops.matmul.kernel.plan import UPRIGHT_HEIGHTS, Plan
 from jax_cluster._ops.matmul.kernel.problem import LINE_BYTES, Problem
 from jax_cluster._ops.matmul.kernel.rates import REFERENCE_RATES, Rates, rates_for
 from jax_cluster._pipeline.registers import PANEL
+from jax_cluster._runtime.arguments import cdiv
 from jax_cluster._runtime.hardware import DeviceInfo
+from jax_cluster.primitives.cluster import resident_clusters
 from jax_cluster.primitives.ptx import WARPGROUP_THREADS
 
 _SECTOR_BYTES = 32
@@ -36,9 +37,46 @@ _NOT_UPRIGHT = 1.25  # The slowdown where a problem `gains_upright`.
 @functools.lru_cache(maxsize=256)
 def candidates(problem: Problem, device: DeviceInfo) -> tuple[MatmulConfig, ...]:
     """The configs that can run `problem` on `device` and are worth trying, the fastest by the model first."""
-    plans = (Plan(problem, config, device) for config in _configs(problem, device))
-    ranked = sorted((plan for plan in plans if not plan.obstacle), key=microseconds)
-    return tuple(plan.config for plan in ranked)
+    return tuple(ranked(problem, device))
+
+
+def ranked(problem: Problem, device: DeviceInfo) -> Iterator[MatmulConfig]:
+    """`candidates`, one at a time. A config is modelled only once its bound is below the next best time."""
+    rates = _rates(problem, device)
+    queue = [
+        (_least_microseconds(problem, x, device, rates), False, i, x)
+        for i, x in enumerate(_configs(problem, device))
+    ]
+    heapq.heapify(queue)
+    while queue:
+        _, is_modelled, number, config = heapq.heappop(queue)
+        if is_modelled:
+            yield config
+        elif not (plan := Plan(problem, config, device)).obstacle:
+            heapq.heappush(queue, (microseconds(plan, rates), True, number, config))
+
+
+def _rates(problem: Problem, device: DeviceInfo) -> Rates:
+    return REFERENCE_RATES if problem.grids else rates_for(device)
+
+
+def _least_microseconds(problem: Problem, config: MatmulConfig, device: DeviceInfo, rates: Rates) -> float:
+    """No more than `microseconds`: the main loops' wgmmas, or their loads, and the launches."""
+    columns, parts = config.tile_n * problem.branches, config.split_k * config.cluster_k
+    tiles = cdiv(problem.m, config.tile_m * config.cluster_m) * cdiv(
+        problem.n, config.tile_n * config.cluster_n
+    )
+    resident = resident_clusters(device, config.cluster_m * config.cluster_n * config.cluster_k)
+    waves = cdiv(problem.batch * config.split_k * tiles, resident)
+    step = max(rates.least_step, 2 * columns // PANEL * config.tile_m) * (1 - _UPRIGHT_PAIRS)
+    if problem.codes is None:
+        step = max(step, (config.tile_m + columns) * rates.delivered_row)
+    steps = problem.terms * problem.k * problem.itemsize / LINE_BYTES / parts
+    return (
+        waves * steps * step / rates.cycles_per_us
+        + rates.launch_us
+        + rates.second_kernel_us * (config.split_k > 1)
+    )
 
 
 def _configs(problem: Problem, device: DeviceInfo) -> Iterator[MatmulConfig]:
@@ -72,7 +110,7 @@ def _tile_heights(problem: Problem, cluster_m: int) -> list[int]:
 def microseconds(plan: Plan, rates: Rates | None = None) -> float:
     """The modelled time, which is meant for ranking."""
     problem, config = plan.problem, plan.config
-    rates = rates or (REFERENCE_RATES if problem.grids else rates_for(plan.device))
+    rates = rates or _rates(problem, plan.device)
     tile_bytes = plan.stored_rows * plan.tile_n * sum(dtype.itemsize for dtype in problem.result_dtypes)
     exposed = max(0, tile_bytes / plan.consumers - plan.holding_registers * 4 * WARPGROUP_THREADS)
     main_loops = plan.waves * plan.steps * _step_cycles(plan, rates) * plan.mean_cut

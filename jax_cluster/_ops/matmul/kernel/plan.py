@@ -6,7 +6,6 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.pallas import cdiv
 
 from jax_cluster._ops.matmul.blocks import WHOLE
 from jax_cluster._ops.matmul.config import MatmulConfig
@@ -17,6 +16,7 @@ from jax_cluster._pipeline.formats import VECTOR_BOX
 from jax_cluster._pipeline.registers import PANEL, ROWS
 from jax_cluster._pipeline.roles import Registers
 from jax_cluster._pipeline.staging import Piece, PieceStaging
+from jax_cluster._runtime.arguments import cdiv
 from jax_cluster._runtime.hardware import DeviceInfo
 from jax_cluster.primitives.cluster import SMS_PER_GPC, resident_clusters
 from jax_cluster.primitives.smem import SWIZZLE_BYTES
