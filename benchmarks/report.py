@@ -15,6 +15,7 @@ ROOT = pathlib.Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks/results"
 OPERATIONS = (
     "attention",
+    "model_shapes",
     "functions",
     "matmul",
     "experts",
@@ -29,14 +30,24 @@ OPERATIONS = (
 )
 # Shown beside ours, but no rival for the same work.
 NOT_PEERS = re.compile(r"ours|.* ceiling|cuDNN contiguous|XLA, float32 accumulation")
-RANDOM_SHAPES, MODEL = "Products of random shapes", "A whole model"
-FASTER, SLOWER = "#1f77b4", "#d62728"
+RANDOM_SHAPES, MODEL, MEMORY = "Products of random shapes", "A whole model", "A whole model's memory"
+FASTER, SLOWER, NARROW = "#1f77b4", "#d62728", "#9ecae1"
+FORMATS = {  # Of our contenders among the whole models.
+    "ours": "bfloat16",
+    "ours float8_rows": "float8 by rows",
+    "ours float8_blocks": "float8 by blocks",
+    "ours float8 cache": "float8 cache",
+    "ours int4 weights and float8 cache": "int4 weights, float8 cache",
+}
 HEADLINES = {  # Table: its name in the README, and the peers.
     "Attention, forward": ("Attention, forward", "cuDNN, FlashAttention-3, tokamax"),
     "Attention, forward and backward": (
         "Attention, forward and backward",
         "cuDNN, FlashAttention-3, tokamax",
     ),
+    "Attention on models' shapes": ("Attention, short, padded or odd", "cuDNN, FlashAttention-3"),
+    "Attention with functions": ("Attention with your own functions", "FlexAttention"),
+    "Attention with dropout": ("Attention with dropout", "cuDNN"),
     "Decode, beside the peers": ("Paged decode", "cuDNN, FlashAttention-3"),
     "Prompts on a paged cache": ("Prompts on a paged cache", "FlashAttention-3"),
     "Mixed batches": ("Mixed serving batches", "FlashAttention-3"),
@@ -51,7 +62,6 @@ HEADLINES = {  # Table: its name in the README, and the peers.
     ),
     "The loss, with both gradients": ("The loss, with both gradients", "XLA with cuBLAS, Liger, tokamax"),
     "Each token's loss, with both gradients": ("Each token's loss, with both gradients", "XLA with cuBLAS"),
-    MODEL: ("A model with Llama-3-8B's layers", "XLA with cuBLAS and cuDNN"),
 }
 
 
@@ -182,29 +192,57 @@ def headline(results: dict[str, Any]) -> str:
         for table in headline_tables(results)
     ]
     header = [f"On an {card(results)}", "Against the fastest of", "Shapes", "Speed-up", "Range"]
-    models = [whole_model(table) for table in tables(results) if table.title == MODEL]
-    return "\n\n".join([markdown(header, lines), *models])
+    return markdown(header, lines)
 
 
-def whole_model(table: Table) -> str:
-    """Its rows one by one, since they differ in their numbers of layers."""
-    lines = []
-    for label, row in table.rows.items():
-        ratio, times = speedup(row), row["microseconds"]
-        lines.append(f"- {label}: {ratio:.2f}")
-        if float8 := times.get("ours float8 cache"):
-            lines[-1] += (
-                f", or {ratio * times['ours'] / float8:.2f} with a float8 cache against their bfloat16 one"
-            )
-    return "\n".join(["The model's speed-ups on that card are:", "", *lines])
+class Gain(NamedTuple):
+    """Of one of our contenders in a whole model, beside the fastest program on plain JAX."""
+
+    workload: str
+    format: str
+    microseconds: tuple[float, float]  # Ours, and theirs.
+    peak_bytes: tuple[int, int]
+
+    @property
+    def speedup(self) -> float:
+        return self.microseconds[1] / self.microseconds[0]
+
+
+def gains(results: dict[str, Any]) -> list[Gain]:
+    rows = {table.title: table.rows for table in tables(results)}
+    found = []
+    for label, row in sorted(rows.get(MODEL, {}).items(), key=lambda item: item[0][0], reverse=True):
+        times, peaks = row["microseconds"], rows[MEMORY][label]["peak_bytes"]
+        peer = min((name for name in times if name not in FORMATS), key=times.__getitem__)
+        found += [
+            Gain(label, text, (times[name], times[peer]), (peaks[name], peaks[peer]))
+            for name, text in FORMATS.items()
+            if name in times
+        ]
+    return found
+
+
+def whole_models(results: dict[str, Any]) -> str:
+    lines = [
+        [
+            gain.workload if gain.format == FORMATS["ours"] else "",
+            gain.format,
+            " / ".join(f"{time / 1e3:.{2 if time < 1e5 else 0}f}" for time in gain.microseconds),
+            f"{gain.speedup:.2f}",
+            " / ".join(f"{size / 2**30:.1f}" for size in gain.peak_bytes),
+        ]
+        for gain in gains(results)
+    ]
+    header = [f"On an {card(results)}", "Ours in", "Ours / plain JAX, ms", "Speed-up", "Peak GiB"]
+    return markdown(header, lines)
 
 
 @contextlib.contextmanager
-def plotted(path: pathlib.Path) -> Iterator["Axes"]:
+def plotted(path: pathlib.Path, height: float = 3.4) -> Iterator["Axes"]:
     """Axes to draw on. The same figures give the same file."""
     import matplotlib.figure
 
-    figure = matplotlib.figure.Figure(figsize=(8, 3.4), layout="constrained")
+    figure = matplotlib.figure.Figure(figsize=(8, height), layout="constrained")
     axes = figure.subplots()
     axes.set_axisbelow(True)
     axes.spines[["top", "right"]].set_visible(False)
@@ -232,6 +270,20 @@ def plot(results: dict[str, Any], path: pathlib.Path) -> None:
         axes.grid(axis="x", color="0.9")
 
 
+def plot_whole_models(results: dict[str, Any], path: pathlib.Path) -> None:
+    shown = gains(results)[::-1]
+    with plotted(path) as axes:
+        shades = [FASTER if gain.format == FORMATS["ours"] else NARROW for gain in shown]
+        bars = axes.barh(range(len(shown)), [gain.speedup for gain in shown], color=shades)
+        axes.bar_label(bars, [f"{gain.speedup:.2f}×, {gain.format}" for gain in shown], padding=3)
+        names = [re.sub(r", (\d+ layers|lengths? .*|[\d ×]+ tokens)", "", gain.workload) for gain in shown]
+        axes.set_yticks(range(len(shown)), names)
+        axes.axvline(1, color="0.3", linewidth=1)
+        axes.set_xlim(0, 1.5 * max(gain.speedup for gain in shown))
+        axes.xaxis.set_major_formatter("{x:g}×")
+        axes.set_xlabel(f"Speed-up over plain JAX in bfloat16 ({card(results)})")
+
+
 def plot_random_shapes(table: Table, results: dict[str, Any], path: pathlib.Path) -> None:
     times = [row["microseconds"]["ours"] for row in table.rows.values()]
     with plotted(path) as axes:
@@ -255,7 +307,7 @@ def pages() -> dict[pathlib.Path, str]:
     """Each page, with its generated part brought up to date."""
     cards = load()
     parts = {
-        "README.md": "\n\n".join(map(headline, cards)),
+        "README.md": "\n\n".join([*map(whole_models, filter(gains, cards)), *map(headline, cards)]),
         "docs/benchmarks.md": "\n\n".join(map(all_figures, cards)),
     }
     marked = re.compile(r"(?s)(?<=<!-- begin benchmarks.report -->\n).*(?=<!-- end -->)")
@@ -269,6 +321,7 @@ if __name__ == "__main__":
     for page, content in pages().items():
         page.write_text(content)
     plot(load()[0], ROOT / "docs/speedups.svg")
+    plot_whole_models(max(load(), key=lambda results: len(gains(results))), ROOT / "docs/whole-models.svg")
     for results in load():
         for table in tables(results):
             if table.title == RANDOM_SHAPES:

@@ -1,6 +1,6 @@
 """Arrays of more than 2³¹ elements, in which a small case lies after zeros. An offset that wraps lands among those.
 
-Each takes up to 35 GB. Dense products, attention, grouped products, the loss and decoding have such tests of their own.
+Each takes up to 30 GB. Dense products, attention, grouped products, the loss and decoding have such tests of their own.
 """
 
 import dataclasses
