@@ -27,11 +27,8 @@ gated_matmul = functools.partial(jax_cluster.gated_matmul, implementation="kerne
 
 LARGE = [(4096, 4096, 4096), (8192, 8192, 8192), (8192, 14336, 4096), (8192, 4096, 14336), (4096, 6144, 4096)]
 CORE = [(2048,) * 3, *LARGE, (1024, 1024, 16384), (128, 14336, 4096), (16, 4096, 14336), (4000, 5000, 3000)]
-THIN = [
-    (8, 6144, 4096),
-    (64, 28672, 4096),
-    (32, 128256, 4096),
-]  # Generation's, which read their weights once.
+# Generation's, which read their weights once.
+THIN = [(8, 6144, 4096), (64, 28672, 4096), (32, 128256, 4096)]
 # XLA picks between cuBLAS and its own kernels by timing them, and may pick badly while other processes use the GPU.
 CUBLAS = "cuBLAS"
 SUSTAINED_FLOPS = 2.5e14  # A third of a second of work.

@@ -23,9 +23,7 @@ class PipelineScratch(NamedTuple):
     apart: Sequence[Ref]  # For each stream, its views.
     together: Ref  # The streams' views for TMA, their views for wgmma, and the overlays.
     barriers: tuple[Ref, Ref]
-    landed: (
-        Ref  # With a `ClearedStream`: for each stage, a barrier for tiles that the producer must see first.
-    )
+    landed: Ref  # With a `ClearedStream`, each stage's barrier for tiles that the producer sees first.
 
 
 class Pipeline(Ring):

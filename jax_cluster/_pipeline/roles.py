@@ -8,10 +8,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+# The axes that every kernel has. With clusters, `BLOCK` counts those.
 BLOCK, WARPGROUP = (
     "block",
     "warpgroup",
-)  # The axes that every kernel has. With clusters, `BLOCK` counts those.
+)
 _REDUCTION_BYTES = 1024  # Pallas rounds each buffer up to this.
 
 Tree = Any  # A pytree: of arrays or their types outside a kernel, and of refs inside it.

@@ -46,9 +46,8 @@ class WorkTable[Work]:
 
     counts: Ref  # [block], and a 0: XLA would launch a kernel to fill an array of equal numbers.
     fields: Ref  # [block, work_index, field]
-    describe: Callable[..., Work] = dataclasses.field(
-        metadata={"static": True}
-    )  # Makes an item from its fields.
+    # Makes an item from its fields.
+    describe: Callable[..., Work] = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def of(

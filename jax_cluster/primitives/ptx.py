@@ -66,9 +66,8 @@ def store_rows(destination: Ref, rows: jax.Array, column: Index, value: jax.Arra
     """
     width, size = destination.shape[1], value.dtype.itemsize
     matrix = plgpu.Layout.WGMMA
-    together = (
-        4 if size == 2 else 1
-    )  # Strips in a store. One of 16-bit numbers would fill only half a sector.
+    # Strips in a store. One of 16-bit numbers would fill only half a sector.
+    together = 4 if size == 2 else 1
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), matrix, plgpu.Layout.WG_SPLAT, matrix))
     def store_pairs(_: object, ref: ir.Value, *arrays: mgpu.FragmentedArray) -> None:

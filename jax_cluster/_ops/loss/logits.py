@@ -16,9 +16,8 @@ from jax_cluster._ops.loss import reference
 from jax_cluster._ops.matmul.config import MatmulConfig
 from jax_cluster._runtime.tuning.tunable import KeyParts
 
-LOWEST = float(
-    np.finfo(np.float32).min
-)  # The maximum of no logits. Unlike -inf it can be subtracted from -inf.
+# The maximum of no logits. Unlike -inf it can be subtracted from -inf.
+LOWEST = float(np.finfo(np.float32).min)
 LOG2_E = math.log2(math.e)
 
 

@@ -78,13 +78,14 @@ _INTEGER_RULES: dict[str, Callable[..., jax.Array]] = {  # For `flattened`.
 }
 _PARAMETER = {"integer_pow": "y", "convert_element_type": "new_dtype"}
 _IDENTITIES = {"stop_gradient", "copy", "name", "pvary"}
+# A mesh adds them, even for scalars.
 _SHAPING = {
     "reduce_sum",
     "broadcast_in_dim",
     "reshape",
     "reshard",
     "psum_invariant",
-}  # A mesh adds them, even for scalars.
+}
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"}
 _DTYPES = {jnp.dtype(dtype) for dtype in (jnp.float32, jnp.bfloat16, jnp.float16, jnp.bool_)}
 _INT32 = jnp.dtype(jnp.int32)

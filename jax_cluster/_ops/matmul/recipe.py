@@ -45,9 +45,8 @@ def operand_gradients(
     gradient: Gradient,
 ) -> dict[str, jax.Array]:
     def quantized(d: jax.Array, weight: str) -> BothWays:
-        d = (
-            d.astype(jnp.bfloat16) if d.dtype == FLOAT32 else d
-        )  # It keeps the range, and the bits that count.
+        # It keeps the range, and the bits that count.
+        d = d.astype(jnp.bfloat16) if d.dtype == FLOAT32 else d
         return _both_ways(d, options, "a" in wanted, weight in wanted, is_weight=False)
 
     cotangents = {name: quantized(d, name) for name, d in zip(("b", "b2"), d_sums, strict=False)}

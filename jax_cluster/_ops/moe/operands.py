@@ -10,9 +10,8 @@ import numpy as np
 
 from jax_cluster._ops.matmul.elementwise import Elementwise
 
-Combine = Callable[
-    [jax.Array, jax.Array], jax.Array
-]  # From the gate and the up branch to the hidden activations.
+# From the gate and the up branch to the hidden activations.
+Combine = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 WEIGHTS = ("w_gate", "w_up", "w_down")

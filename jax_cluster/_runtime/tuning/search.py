@@ -36,9 +36,8 @@ class _Observed(NamedTuple):
     launch: Launch
     options: tunable.TunedOptions
     shapes: PyTree
-    known: list[
-        np.ndarray | None
-    ]  # The integer and boolean operands' values, on which the amount of work depends.
+    # The integer and boolean operands' values, on which the amount of work depends.
+    known: list[np.ndarray | None]
 
 
 def autotune(fn: Callable[..., PyTree], *args: PyTree) -> list[Tuned]:

@@ -130,9 +130,10 @@ def test_large_logits(cudnn):
     # Most rows have one weight of 1, so that whole blocks of the other two gradients are exactly 0.
     assert_meets_the_rule({name: got[name] for name in ("output", "residual", "value")}, floats, d_output)
     assert_meets_the_rule({name: got[name] for name in ("query", "key")}, floats, d_output, rows=None)
+    # The rule's plain logits are coarse.
     assert_alike(
         got["value"], results(floats, d_output, "xla")["value"]
-    )  # The rule's plain logits are coarse.
+    )
 
 
 @pytest.mark.parametrize(

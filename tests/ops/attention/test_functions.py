@@ -119,11 +119,12 @@ _HARD_MASKS = {
     "overflowing": lambda x, b, n, q, k: (q - k) * 2**23 > 0,
     "floats": lambda x, b, n, q, k: jnp.where(k == 300, jnp.nan, k * 1.0) < q + 0.5,
     "halves": lambda x, b, n, q, k: ((q - k) // 200 != 1) ^ (-jnp.minimum(q, k) < -500),
+    "touching": lambda x, b, n, q, k: k - 63 < q + 256 * n,  # Some tiles hide only a corner.
 }
 
 
-@pytest.mark.parametrize("name", MASKS | _HARD_MASKS)
-def test_no_visible_tile_is_skipped_and_no_hidden_logit_is_in_a_clear_one(name):
+@pytest.mark.parametrize(("name", "groups"), [*((name, 2) for name in MASKS | _HARD_MASKS), ("touching", 1)])
+def test_no_visible_tile_is_skipped_and_no_hidden_logit_is_in_a_clear_one(name, groups):
     case, function = FunctionCase(small(T=1024)), (MASKS | _HARD_MASKS)[name]
     floats, (_, captured), _ = case.arguments()
     visible = np.broadcast_to(function(captured, *np.indices(case.shape, np.int32)), case.shape)
@@ -132,15 +133,15 @@ def test_no_visible_tile_is_skipped_and_no_hidden_logit_is_in_a_clear_one(name):
     def listed(captured, keys_are_rows):
         call = per_logit.Call(*arguments.normalize(floats["query"], floats["key"], floats["value"]), None)
         call.add_mask_mod(functools.partial(function, captured))
-        mask = Mask.of(call.operands, call.options, Tiling(*case.shape, 128, 64, keys_are_rows))
+        mask = Mask.of(call.operands, call.options, Tiling(*case.shape, 128, 64, keys_are_rows), groups)
         tiles, stop = mask.lists.tiles, mask.spans().stop
         return jnp.argsort(tiles) < stop[..., None], jnp.sort(tiles) % 2 == 1
 
     for keys_are_rows in (False, True):
-        tiles = (visible.mT if keys_are_rows else visible).reshape(1, 2, 8, 128, 16, 64)
+        tiles = (visible.mT if keys_are_rows else visible).reshape(groups, -1, 8, 128, 16, 64)
         some, every, (is_visited, is_clear) = (
-            tiles.any((3, 5)),
-            tiles.all((3, 5)),
+            tiles.any((1, 3, 5)),
+            tiles.all((1, 3, 5)),
             listed(captured, keys_are_rows),
         )
         assert (is_visited >= some).all() and (is_clear <= every).all()

@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax
+import numpy as np
 import pytest
 
 from jax_cluster import AttentionConfig
@@ -47,6 +48,18 @@ def small_chip(monkeypatch):
     jax.clear_caches()  # Traced kernels hold the number of SMs.
 
 
+def with_nan_in_padding(function):
+    """Interpreted, with NaN in the queries past their length and in their outputs' cotangents."""
+
+    def run(floats, arrays, cotangents):
+        query, d_output = floats["query"].copy(), cotangents[0].copy()
+        for example, length in enumerate(arrays.get("query_seq_lengths", ())):
+            query[example, length:] = d_output[example, length:] = np.nan
+        return interpreted(function)(floats | {"query": query}, arrays, (d_output, cotangents[1]))
+
+    return run
+
+
 @pytest.mark.parametrize(
     "name",
     with_slow(
@@ -54,7 +67,7 @@ def small_chip(monkeypatch):
     ),
 )
 def test_kernels(name):
-    cases.check(CASES[name], run=interpreted)
+    cases.check(CASES[name], run=with_nan_in_padding)
 
 
 @pytest.mark.parametrize("key_lengths", [(1300,), (50,), (0,)])

@@ -49,6 +49,7 @@ def test_the_backward_pass_takes_over_the_first_chunk(implementation):
     [
         Case(tokens=(140,), V=400, D=128, transposed=True, bias="far", cap=200.0, reduction="none"),
         Case(tokens=(20,), V=640, D=320, smoothing=0.1, gradients=False),
+        Case(tokens=(12,), V=75, bias="low", gradients=False),  # One column of padding would outweigh all.
     ],
     ids=str,
 )

@@ -1,6 +1,7 @@
 """Default configs, compiled for an H100: nothing spills or serialises, and nothing is copied."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -55,6 +56,14 @@ def test_machine_code(name):
         assert ("ATOMG.E.INC" in report.sass) == ("contraction" in report.name), (
             "the producer waits for its queue"
         )
+
+
+def test_gathered_rows_have_landed_when_their_slot_is_full():
+    """The interpreter copies them at once. Only a step's own gather may still run when it publishes the one before."""
+    arrays = of(16, 256), *[of(2, 256, 64)] * 2, of(2, 64, 256), of(16, 1), of(16, 1, dtype=jnp.int32)
+    (ptx,) = (report.ptx for report in kernel_reports(layer, *arrays) if "cp.async.cg" in report.ptx)
+    order = " ".join(re.findall(r"cp\.async\.(commit_group|wait_group \d+)", ptx))
+    assert set(re.findall(r"\d+", order)) == {"0", "1"} and "commit_group commit_group" not in order
 
 
 def test_the_kernels_copy_no_operand():

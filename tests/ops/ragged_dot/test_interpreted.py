@@ -16,6 +16,7 @@ CASES = [
     EDGE_CASES["one of everything"],
     Case(336, 264, 128, (5, 0, 200, 77, 3), transposed=True, config=config(128, 256)),
     Case(200, 64, 520, (20, 150, 30), config=config(96, 64), gradients=False),  # Cut to each height.
+    Case(194, 64, 64, (33, 64, 65, 32), config=config(96, 64), gradients=False),  # A height, or a row more.
     Case(99, 67, 77, (9, 20, 0, 47, 11), dtype=F16, part=(1, 3), bias=F32),
     Case(80, 136, 200, (47, 0, 30), config=config(24, 64, stages=2, cluster_n=2), bias=BF16, gradients=False),
     Case(16, 64, 64, (0, 0), gradients=False),

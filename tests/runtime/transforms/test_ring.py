@@ -19,6 +19,7 @@ from tests.support.accuracy import assert_residual
 from tests.support.marks import with_slow
 
 DEVICES = 4
+# fmt: skip
 CASES = {
     "full": Case(T=64, S=96, H=64, bias="NS"),
     "causal": Case(T=128, H=64, causal=True, segments="packed", d_residual=True),
@@ -29,7 +30,7 @@ CASES = {
     "query_bias": Case(T=64, H=64, bias="T", sinks=True, d_residual=True),
     "one_key_a_part": Case(T=64, S=8, H=64, bias="TS"),
     "left_padding": Case(B=1, T=256, N=2, H=64, key_lengths=(230,), far_bias=("left padding", cases.LOWEST)),
-}  # fmt: skip
+}
 TOKEN_AXIS = dict.fromkeys(["query", "key", "value", "segment_ids", "kv_segment_ids"], 1) | {
     "bias": 2,
     "mask": 2,

@@ -22,10 +22,8 @@ from jax_cluster._ops.attention.score_steps import score_form
 from jax_cluster._pipeline.registers import PANEL, ROWS, STRIP
 from jax_cluster._runtime.hardware import H100, target_device
 
-_KEYS_AT_BREAK_EVEN = {
-    PANEL: 400,
-    2 * PANEL: 800,
-}  # That a tile of queries sees, on an H100, by the heads' width.
+# That a tile of queries sees, on an H100, by the heads' width.
+_KEYS_AT_BREAK_EVEN = {PANEL: 400, 2 * PANEL: 800}
 
 
 def backward(x: BackwardOperands, options: Options, wanted: Wanted) -> KeySums:

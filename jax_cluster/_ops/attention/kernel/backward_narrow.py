@@ -119,9 +119,8 @@ class _Consumer:
         due_tile = lax.fori_loop(0, block.steps(work), step, progress.due_tile)
         if not self.d_query:
             block.keys.release(work_index)
-        work = block.schedule[
-            work_index + opaque_zero(due_tile + 1)
-        ]  # Read again, rather than held in registers.
+        # Read again, rather than held in registers.
+        work = block.schedule[work_index + opaque_zero(due_tile + 1)]
         row = work.row + self.warpgroup * ROWS
         block.store(self.staging, self.inputs.scoring.made_up(d_value[...]), results[1], work, row)
         block.store(
@@ -165,15 +164,13 @@ class _Consumer:
 
         self.ping_pong.take()
         per_query.start_products(products, keys, block.queries.tiles.panels(slot), slot)  # S = K Qᵀ
-        running = per_query.start_d_weights(
-            d_weights, values, block.d_outputs.panels(slot), slot
-        )  # dP = V dOᵀ
+        # dP = V dOᵀ
+        running = per_query.start_d_weights(d_weights, values, block.d_outputs.panels(slot), slot)
         self.ping_pong.give()
         loaded = inputs.scoring.load(place)
         scores = plgpu.wgmma_accumulator_load(products, wait_n=running)
-        weights = inputs.weights(
-            scores, loaded, per_query.lse_left(slot), place, step.work.spans
-        )  # P = exp(S - lse)
+        # P = exp(S - lse)
+        weights = inputs.weights(scores, loaded, per_query.lse_left(slot), place, step.work.spans)
         kept = inputs.scoring.kept(place)
         weights, rounded = self.finished_under_product(weights, kept)
         kept = None if kept is None else rounded != 0  # It says the same, and takes no further registers.

@@ -167,17 +167,15 @@ class _Consumer:
 
         def differentiate(products: Ref, d_weights: Ref) -> tuple[jax.Array, list[jax.Array]]:
             self.ping_pong.take()
-            dot_rows(
-                products, queries.tiles.panels(only_slot, self.warpgroup), keys.tiles.panels(slot)
-            )  # S = Q Kᵀ
+            # S = Q Kᵀ
+            dot_rows(products, queries.tiles.panels(only_slot, self.warpgroup), keys.tiles.panels(slot))
             d_output = d_outputs.tiles.panels(only_slot, self.warpgroup)
             running = dot_rows(d_weights, d_output, values.tiles.panels(slot))  # dP = dO Vᵀ
             self.ping_pong.give()
             loaded, kept = inputs.scoring.load(place), inputs.scoring.kept(place)
             scores = plgpu.wgmma_accumulator_load(products, wait_n=running)
-            weights = inputs.weights(
-                scores, loaded, across(lse, KEY_TILE), place, work.spans
-            )  # P = exp(S - lse)
+            # P = exp(S - lse)
+            weights = inputs.weights(scores, loaded, across(lse, KEY_TILE), place, work.spans)
             # ptxas would move the exponentials behind the wait for dP. It moves nothing past this wait, a branch.
             with_derivative = lax.optimization_barrier(weights.with_derivative)
             values.wait(step + 1)

@@ -137,9 +137,8 @@ def _key_step(block: KeyBlock, exchange: _Exchange, step: _Step, d_key: Ref) -> 
     Staging(exchange.key_staging, 0).write_strips(with_accumulators(multiply, ROWS))  # dP = V dOᵀ
     plgpu.barrier_arrive(exchange.has_d_weights)
     plgpu.barrier_wait(exchange.has_d_scores)
-    accumulate(
-        d_key, plgpu.load(exchange.d_scores, layout=MATRIX), block.queries.tiles, step.slot
-    )  # dK += dS Q
+    # dK += dS Q
+    accumulate(d_key, plgpu.load(exchange.d_scores, layout=MATRIX), block.queries.tiles, step.slot)
 
 
 def _consume(

@@ -34,9 +34,8 @@ class Field:
 
     tiling: Tiling = dataclasses.field(metadata={"static": True})
     dtype: np.dtype = dataclasses.field(metadata={"static": True})  # Before it was widened.
-    counts_up: bool = dataclasses.field(
-        metadata={"static": True}
-    )  # If so, a tile's first column says it all.
+    # If so, a tile's first column says it all.
+    counts_up: bool = dataclasses.field(metadata={"static": True})
     array: Ref
 
     @classmethod

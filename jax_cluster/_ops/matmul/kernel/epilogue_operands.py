@@ -29,7 +29,6 @@ from jax_cluster.primitives.scalar import Index
 from jax_cluster.primitives.smem import Ref
 
 OUTPUT_AXES = (-3, -1)  # The rows and the columns of a `[batch, group, row, row class, column]` array.
-LONG = 12
 _STEPS_FOR_A_LOAD = 2  # To arrive from global memory.
 
 
@@ -44,9 +43,7 @@ class OperandScratch(NamedTuple):
 class _Streams(NamedTuple):
     vectors: dict[str, Stream]
     matrix: list[Stream]  # If there is one: the pieces for which there are buffers.
-    early: list[
-        Stream
-    ]  # Its other pieces, if any. They pass through the buffers first, and wait in registers.
+    early: list[Stream]  # Its other pieces, which pass through the buffers first, and wait in registers.
 
     @classmethod
     def of(cls, plan: Plan, operands: Operands) -> "_Streams":
@@ -129,9 +126,7 @@ class EpilogueOperands:
             self._load(work)
             return values
 
-        pause: list[Overlapped] = [lambda: None] * (
-            _STEPS_FOR_A_LOAD if self._plan.problem.residuals == 1 else min(LONG, self._plan.steps // 4)
-        )
+        pause: list[Overlapped] = [lambda: None] * _STEPS_FOR_A_LOAD
         return [
             lambda: self._load_matrix(work, self._streams.early, early_arrived),
             *pause,

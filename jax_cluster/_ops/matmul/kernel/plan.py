@@ -136,9 +136,8 @@ class Plan:
         if grids["scales"].block.depth == WHOLE and self.problem.terms == 1:
             return WHOLE
         depth = math.gcd(grids["scales"].block.depth, self.tile_k)
-        return (
-            depth if 2 * self.tile_m <= depth else None
-        )  # There are then at most half as many sums as codes.
+        # There are then at most half as many sums as codes.
+        return depth if 2 * self.tile_m <= depth else None
 
     @property
     def has_step_powers(self) -> bool:

@@ -30,9 +30,8 @@ from jax_cluster.primitives.scalar import Index, unsigned_divmod
 from jax_cluster.primitives.smem import Ref
 
 _LONG_GROUP = 2  # Times the mean size.
-_Consumed = tuple[
-    jax.Array, jax.Array, Arrays
-]  # The steps so far, the last tile's number, and its held results.
+# The steps so far, the last tile's number, and its held results.
+_Consumed = tuple[jax.Array, jax.Array, Arrays]
 
 
 class _Rows(NamedTuple):

@@ -30,9 +30,8 @@ class RowIndices(NamedTuple):
 class Field:
     """Holds an array outside a kernel, and a ref to it inside."""
 
-    sizes: tuple[int, ...] = dataclasses.field(
-        metadata={"static": True}
-    )  # Of the axes that its rows stand for.
+    # Of the axes that its rows stand for.
+    sizes: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     dtype: np.dtype = dataclasses.field(metadata={"static": True})  # Before it was widened.
     key_tile: int = dataclasses.field(metadata={"static": True})
     array: Ref

@@ -93,9 +93,8 @@ class Output:
         factor = statistics.normaliser(self.unit, sinks)
         if self.factor is not None:
             factor *= self.factor.at(item.sequence, item.head)
-        has_keys = (
-            across(statistics.row_sum, sums.shape[1]) != 0
-        )  # Without, another row's NaN would be in the sums.
+        # Without, another row's NaN would be in the sums.
+        has_keys = across(statistics.row_sum, sums.shape[1]) != 0
         values = jnp.where(has_keys, sums * across(factor, sums.shape[1]), 0.0)
         if self.values.dtype == jnp.float8_e4m3fn:
             values = pools.saturated(values, self.values.dtype)
