@@ -58,7 +58,7 @@ CASES = {
     ),
     "latent": latent(lengths=(200, 3), heads=16, dim=192, value_dim=136, window=99, num_splits=2, dtype=F16),
     # The first token sees all of its last tile but one slot.
-    "three parts": latent(lengths=(192, 70), tokens=2, heads=2, dim=192, value_dim=128, num_splits=3),
+    "three parts": latent(lengths=(192, 70), tokens=2, heads=8, dim=192, value_dim=128, num_splits=3),
 }
 MORE_CASES = {
     "a chunk that starts inside a page": Case(lengths=(137,), tokens=100, query_lengths=(100,), packed=True),

@@ -2,6 +2,8 @@
 
 import pytest
 
+from jax_cluster._ops.matmul.kernel import cost
+from tests.ops.matmul import mlp_cases
 from tests.ops.matmul.cases import BF16, E4M3, E5M2, F16, F32, Case, check_gradients, config
 from tests.support.interpreter import interpreted
 
@@ -48,3 +50,9 @@ GRADIENT_CASES = [
 @pytest.mark.parametrize("case", GRADIENT_CASES, ids=str)
 def test_gradients(case):
     check_gradients(case, interpreted)
+
+
+def test_gated_mlps_results_spare_the_operands_of_later_pieces(monkeypatch):
+    """They share buffers. With so short a K no result waits in registers, so stores come between the reads."""
+    monkeypatch.setattr(cost, "ranked", lambda *_: [config(128, 64)])
+    mlp_cases.Case((128,), 64, 64, frozen=("w_gate", "w_up", "w_down")).check(interpreted)

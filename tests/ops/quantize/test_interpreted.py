@@ -1,7 +1,9 @@
 """The real kernels on a CPU, with race detection. `test_code_loads.py` covers the PTX that the interpreter skips."""
 
+import numpy as np
 import pytest
 
+from jax_cluster import matmul
 from tests.ops.matmul.cases import BF16, E4M3, F16, F32, config
 from tests.ops.quantize.cases import (
     COLUMNS,
@@ -19,6 +21,7 @@ from tests.ops.quantize.cases import (
     Case,
     Format,
     RecipeCase,
+    real_values,
 )
 from tests.support.interpreter import interpreted
 from tests.support.marks import with_slow
@@ -57,3 +60,11 @@ SLOW_CASES = [
 @pytest.mark.parametrize("case", with_slow(CASES + SLOW_CASES, *SLOW_CASES), ids=str)
 def test_accurate(case):
     case.check(interpreted)
+
+
+def test_a_float32_scale_does_not_shrink_the_weights():
+    """Its first bfloat16 term alone is about 2**-8.5 too small on average, which the accuracy rule lets pass."""
+    w = Format(INT4, 32).draw(np.random.default_rng(0), (64, 64), depth_is_last=True)
+    product = interpreted(lambda *x: matmul(*x, transpose_b=True, implementation="kernel"))
+    ours, exact = np.float64(product(np.eye(64, dtype=BF16), w)), real_values(w).T
+    assert abs(np.abs(ours).sum() / np.abs(exact).sum() - 1) < 2**-11
