@@ -82,8 +82,9 @@ def with_gradients(fn):
     return run
 
 
-def attention_references(*arguments):
-    return [oracle.attention(*arguments, is_causal=True, rounding=dtype) for dtype in (None, jnp.bfloat16)]
+def attention_references(query, key, value, d_output=None):
+    arrays = {"query": query, "key": key, "value": value, "d_output": d_output}
+    return oracle.exact_and_plain(jnp.bfloat16, **arrays, is_causal=True)
 
 
 @pytest.mark.parametrize("kind", ["qkv", "out", "mlp", "head"])

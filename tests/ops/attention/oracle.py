@@ -79,7 +79,7 @@ def exact_and_plain(dtype, **arguments):
     exact, plain = (attention(**arguments, rounding=r) for r in (None, dtype))
     if arguments.get("d_output") is not None:
         other = attention(**arguments, rounding=dtype, reordered=True)
-        for name in {"query", "key", "bias"} & set(exact):
+        for name in {"query", "key", "bias", "sinks"} & set(exact):
             is_worse = np.abs(other[name] - exact[name]) > np.abs(plain[name] - exact[name])
             plain[name] = np.where(is_worse, other[name], plain[name])
     return exact, plain

@@ -82,6 +82,17 @@ def test_plain_breaks_the_rule_with_its_sums_in_another_order(name):
         )
 
 
+def test_so_does_the_gradient_of_a_single_sink():
+    """It is the sink's weight times the same sum. Each head here stands for a call with one head."""
+    floats, _, _, (d_output, _) = cases.draw(cases.Case(B=1, T=30, H=64, N=200, K=200, sinks=True))
+    exact, plain, reordered = (
+        oracle.attention(**floats, d_output=d_output, **how)["sinks"].reshape(-1, 1, 1)
+        for how in ({}, {"rounding": jnp.bfloat16}, {"rounding": jnp.bfloat16, "reordered": True})
+    )
+    with pytest.raises(AssertionError, match="wrong"):
+        assert_accurate(np.float32(reordered), exact, plain, factor=10)
+
+
 def test_second_derivatives_agree_with_jax_nn():
     def curvature(attend):
         gradient = jax.grad(lambda *x: (attend(*x, is_causal=True) ** 2).sum(), argnums=(0, 1, 2))
