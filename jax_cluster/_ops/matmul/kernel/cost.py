@@ -57,7 +57,9 @@ def ranked(problem: Problem, device: DeviceInfo) -> Iterator[MatmulConfig]:
 
 
 def _rates(problem: Problem, device: DeviceInfo) -> Rates:
-    return REFERENCE_RATES if problem.grids else rates_for(device)
+    # With few rows, and columns for at most half of the SMs, the reference ranks the splits of K better on both cards.
+    needs_split = problem.m <= PANEL and 2 * cdiv(problem.n, PANEL) <= device.sm_count
+    return REFERENCE_RATES if problem.grids or needs_split else rates_for(device)
 
 
 def _least_microseconds(problem: Problem, config: MatmulConfig, device: DeviceInfo, rates: Rates) -> float:
