@@ -1,5 +1,6 @@
 """Whether the installed Pallas, and the assembler under it, can build our kernels."""
 
+import contextlib
 import functools
 import importlib
 
@@ -56,3 +57,8 @@ def _old_assembler() -> str | None:
         return None
     has, needs = (".".join(map(str, version)) for version in (newest, _OLDEST_PTX))
     return f"the kernels need PTX {needs}, and this ptxas stops at {has}; install that of CUDA 12.8 or later"
+
+
+# Importing Mosaic tells its custom call where its runtime lies. A program that was exported is never traced here.
+with contextlib.suppress(Exception):  # `obstacle` names the cause.
+    importlib.import_module("jax.experimental.mosaic.gpu")

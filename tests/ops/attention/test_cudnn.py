@@ -131,9 +131,7 @@ def test_large_logits(cudnn):
     assert_meets_the_rule({name: got[name] for name in ("output", "residual", "value")}, floats, d_output)
     assert_meets_the_rule({name: got[name] for name in ("query", "key")}, floats, d_output, rows=None)
     # The rule's plain logits are coarse.
-    assert_alike(
-        got["value"], results(floats, d_output, "xla")["value"]
-    )
+    assert_alike(got["value"], results(floats, d_output, "xla")["value"])
 
 
 @pytest.mark.parametrize(

@@ -106,8 +106,21 @@ def test_second_derivatives_agree_with_jax_nn():
 def test_strict_promotion(implementation):
     # fmt: skip
     case = cases.Case(
-        T=70, H=64, causal=True, window=(9, 9), offset=(1, 2), query_lengths=(3, 70), key_lengths=(60, 1),
-        segments="packed", mask="TS", bias="T", scale=0.1, soft_cap=5.0, sinks=True, traced=True, d_residual=True,
+        T=70,
+        H=64,
+        causal=True,
+        window=(9, 9),
+        offset=(1, 2),
+        query_lengths=(3, 70),
+        key_lengths=(60, 1),
+        segments="packed",
+        mask="TS",
+        bias="T",
+        scale=0.1,
+        soft_cap=5.0,
+        sinks=True,
+        traced=True,
+        d_residual=True,
     )
     floats, arrays, _, cotangents = cases.draw(case)
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):

@@ -204,9 +204,7 @@ def test_vmap_of_gradients(in_axes, monkeypatch):
     (value, (d_a, d_bias)), (expected, (expected_d_a, expected_d_bias)) = outcome(None), outcome("xla")
     jax.tree.map(assert_same, (value, d_bias), (expected, expected_d_bias))
     # XLA rounds each term.
-    np.testing.assert_allclose(
-        d_a.astype(F32), expected_d_a.astype(F32), rtol=2**-7, atol=1
-    )
+    np.testing.assert_allclose(d_a.astype(F32), expected_d_a.astype(F32), rtol=2**-7, atol=1)
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])

@@ -103,9 +103,7 @@ class Case:
             ours = np.asarray(results[name])
             assert ours.dtype == like.dtype, name
             # A token is a row.
-            shape = (
-                (-1, like.shape[-1]) if name in ("out", "x", "weights") else like.shape
-            )
+            shape = (-1, like.shape[-1]) if name in ("out", "x", "weights") else like.shape
             arrays = ours, exact[name], plain[name].astype(like.dtype)
             assert_accurate(*(y.reshape(shape) for y in arrays), what=name)
 

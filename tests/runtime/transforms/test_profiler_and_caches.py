@@ -13,6 +13,7 @@ import pytest
 
 import jax_cluster
 from tests.runtime.transforms.helpers import normal
+from tests.support.compiled import h100_devices
 
 ROOT = pathlib.Path(__file__).parents[3]
 EXAMPLE = runpy.run_path(str(ROOT / "examples/profile_step.py"))
@@ -67,10 +68,31 @@ def test_a_second_process_hits_the_persistent_cache(tmp_path):
     assert first[-1] == second[-1]
 
 
-@pytest.mark.gpu
-def test_an_exported_program_runs():
+def exported():
     checks = map(
         jax.export.DisabledSafetyCheck.custom_call, ["mosaic_gpu_v2", "jax_cluster_decode_attention"]
     )
-    exported = jax.export.export(jax.jit(all_three), disabled_checks=list(checks))(X)
-    np.testing.assert_array_equal(jax.export.deserialize(exported.serialize()).call(X), jax.jit(all_three)(X))
+    return jax.export.export(jax.jit(all_three), platforms=["cuda"], disabled_checks=list(checks))(
+        X
+    ).serialize()
+
+
+@pytest.mark.gpu
+def test_an_exported_program_runs():
+    np.testing.assert_array_equal(jax.export.deserialize(exported()).call(X), jax.jit(all_three)(X))
+
+
+_ONLY_IMPORTS = """
+import sys
+import jax, jax_cluster
+from tests.support.compiled import compile_for_h100
+program = jax.export.deserialize(bytearray(sys.stdin.buffer.read()))
+compile_for_h100(program.call, *program.in_avals)
+"""
+
+
+def test_importing_is_enough_to_load_an_exported_program():
+    """Mosaic finds its runtime through variables that it sets on import, and that a child would inherit."""
+    h100_devices()
+    fresh = {name: value for name, value in os.environ.items() if not name.startswith("MOSAIC_GPU_")}
+    subprocess.run([sys.executable, "-c", _ONLY_IMPORTS], input=exported(), cwd=ROOT, env=fresh, check=True)
