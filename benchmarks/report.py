@@ -196,7 +196,7 @@ def headline(results: dict[str, Any]) -> str:
 
 
 class Gain(NamedTuple):
-    """Of one of our contenders in a whole model, beside the fastest program on plain JAX."""
+    """Of one of our contenders in a whole model, beside the least time and the least memory on plain JAX."""
 
     workload: str
     format: str
@@ -213,9 +213,9 @@ def gains(results: dict[str, Any]) -> list[Gain]:
     found = []
     for label, row in sorted(rows.get(MODEL, {}).items(), key=lambda item: item[0][0], reverse=True):
         times, peaks = row["microseconds"], rows[MEMORY][label]["peak_bytes"]
-        peer = min((name for name in times if name not in FORMATS), key=times.__getitem__)
+        time, peak = (min(x for name, x in each.items() if name not in FORMATS) for each in (times, peaks))
         found += [
-            Gain(label, text, (times[name], times[peer]), (peaks[name], peaks[peer]))
+            Gain(label, text, (times[name], time), (peaks[name], peak))
             for name, text in FORMATS.items()
             if name in times
         ]
