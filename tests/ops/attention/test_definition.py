@@ -104,7 +104,6 @@ def test_second_derivatives_agree_with_jax_nn():
 
 @pytest.mark.parametrize("implementation", ["xla", "kernel"])
 def test_strict_promotion(implementation):
-    # fmt: skip
     case = cases.Case(
         T=70,
         H=64,

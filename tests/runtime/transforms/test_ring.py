@@ -19,7 +19,6 @@ from tests.support.accuracy import assert_residual
 from tests.support.marks import with_slow
 
 DEVICES = 4
-# fmt: skip
 CASES = {
     "full": Case(T=64, S=96, H=64, bias="NS"),
     "causal": Case(T=128, H=64, causal=True, segments="packed", d_residual=True),
