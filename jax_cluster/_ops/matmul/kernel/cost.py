@@ -244,4 +244,5 @@ def _memory_us(plan: Plan, rates: Rates) -> float:
         traffic *= 1 + rates.reread
     if plan.tile_n == PANEL and plan.waves > 1 and not problem.transpose_b:
         traffic *= 1 + rates.narrow_tile
-    return traffic / rates.memory_bytes_per_us * min(1, 0.3 + 0.7 * traffic / plan.device.l2_bytes)
+    bytes_per_us = rates.memory_bytes_per_us / max(1, rates.saturating_share / _busy(plan)) ** 0.5
+    return traffic / bytes_per_us * min(1, 0.3 + 0.7 * traffic / plan.device.l2_bytes)

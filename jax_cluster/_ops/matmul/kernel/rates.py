@@ -52,6 +52,7 @@ class Rates:
     stored_byte: float = 0.0539  # For L2 to take a byte from each SM.
 
     memory_bytes_per_us: float = 4.27e6
+    saturating_share: float = 0  # Of the SMs, below which they draw less. Not measured on an H200.
     written_byte: float = 1.23  # As bytes read.
     reread: float = 0.376  # The further traffic if both operands are read more than once.
     narrow_tile: float = 0.0595  # And if blocks that have drifted apart read single lines of `b`.
@@ -88,6 +89,7 @@ H100_RATES = Rates(
     last_byte=0.0245,
     stored_byte=0.0298,
     memory_bytes_per_us=3.02e6,
+    saturating_share=0.75,  # From thin products, which take 1.2 times as long on 64 SMs as on 128.
     written_byte=1.21,
     reread=0.134,
     narrow_tile=0.0109,
