@@ -68,6 +68,14 @@ def explicit_axes(mesh: Mesh) -> set[str]:
     return axes - _get_axis_env().explicit_mesh_axis_names if axes and _get_axis_env else axes
 
 
+def is_gaussian(equation: Any) -> bool:
+    """Whether it calls the `exp(-x²)` with which JAX 0.12 differentiates erf, and not a user's namesake."""
+    if equation.primitive.name != "custom_jvp_call":
+        return False
+    about = equation.params["call_jaxpr"].jaxpr.debug_info
+    return about.func_name == "exp_neg_sq" and "jax/_src/" in about.func_src_info
+
+
 def newest_ptx() -> tuple[int, int] | None:
     """The newest PTX that Mosaic GPU's assembler takes, or None if it cannot be asked.
 

@@ -14,6 +14,7 @@ from jax import lax
 from jax.extend import core
 from jax.typing import ArrayLike
 
+from jax_cluster._runtime import jax_internals
 from jax_cluster._runtime.promotion import standard_promotion
 
 _GELU_SLOPE = math.sqrt(2 / math.pi)
@@ -87,8 +88,6 @@ _SHAPING = {
     "psum_invariant",
 }
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"}
-# JAX 0.12 differentiates erf with this call, which splits its argument's bits for the sake of the far tail.
-_PLAINER_CALLS = {"exp_neg_sq": lambda x: jnp.exp(-x * x)}
 _DTYPES = {jnp.dtype(dtype) for dtype in (jnp.float32, jnp.bfloat16, jnp.float16, jnp.bool_)}
 _INT32 = jnp.dtype(jnp.int32)
 _TRACED_SHAPE = (64, 8)
@@ -232,8 +231,10 @@ def _flatten(
             name, inputs, parameters = "integer_pow", inputs[:1], (int(power.value),)
         if name in _CALLS:
             body = equation.params.get("call_jaxpr") or equation.params["jaxpr"]
-            if plainer := _PLAINER_CALLS.get(_name_of_call(equation)):
-                body = jax.make_jaxpr(plainer)(*(var.aval for var in equation.invars))
+            if jax_internals.is_gaussian(
+                equation
+            ):  # JAX's form splits the argument's bits, which the kernel cannot.
+                body = jax.make_jaxpr(lambda x: jnp.exp(-x * x))(equation.invars[0].aval)
             results = _flatten(body, inputs, operations, arity, takes_integers)
         elif _changes_nothing(equation, inputs):
             results = inputs
@@ -250,14 +251,6 @@ def _flatten(
             ]
         values.update(zip(equation.outvars, results, strict=True))
     return [read(var) for var in jaxpr.outvars]
-
-
-def _name_of_call(equation: _Jaxpr) -> str:
-    """Only of JAX's own functions with a custom derivative, since a user's may have any name."""
-    if equation.primitive.name != "custom_jvp_call":
-        return ""
-    about = equation.params["call_jaxpr"].jaxpr.debug_info
-    return about.func_name if "jax/_src/" in about.func_src_info else ""
 
 
 def _changes_nothing(equation: _Jaxpr, inputs: list[Value]) -> bool:

@@ -82,8 +82,8 @@ def test_plain_breaks_the_rule_with_its_sums_in_another_order(name):
         )
 
 
-def test_so_does_the_gradient_of_a_single_sink():
-    """It is the sink's weight times the same sum. Each head here stands for a call with one head."""
+def test_another_order_breaks_the_rule_for_a_single_sink():
+    """Its gradient is its weight times each row's sum of P * dP. Each head here stands for a call with one head."""
     floats, _, _, (d_output, _) = cases.draw(cases.Case(B=1, T=30, H=64, N=200, K=200, sinks=True))
     exact, plain, reordered = (
         oracle.attention(**floats, d_output=d_output, **how)["sinks"].reshape(-1, 1, 1)

@@ -72,9 +72,8 @@ def exported():
     checks = map(
         jax.export.DisabledSafetyCheck.custom_call, ["mosaic_gpu_v2", "jax_cluster_decode_attention"]
     )
-    return jax.export.export(jax.jit(all_three), platforms=["cuda"], disabled_checks=list(checks))(
-        X
-    ).serialize()
+    export = jax.export.export(jax.jit(all_three), platforms=["cuda"], disabled_checks=list(checks))
+    return export(X).serialize()
 
 
 @pytest.mark.gpu

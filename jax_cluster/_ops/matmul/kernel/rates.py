@@ -100,7 +100,8 @@ H100_RATES = Rates(
     second_kernel_us=1.06,
     partial_bytes_per_us=3.16e6,
 )
-# For grouped and quantised products, on any card: their own constants were measured against these.
+# On any card, for grouped and quantised products, whose own constants were measured against these, and for thin ones
+# that must split K.
 REFERENCE_RATES = H200_RATES
 
 
