@@ -105,10 +105,10 @@ def test_spans_are_exact_for_every_end_of_a_band(keys_are_rows):
             )
 
 
-def dealt(operands, tiling, **how):
+def dealt(operands, tiling, bytes_per_head=1 << 17, **how):
     """Each block's rows of the table."""
     mask = Mask.of(operands, Options(scale=1.0, band=(-tiling.rows, tiling.columns)), tiling)
-    plan = schedule(mask, heads=tiling.heads, blocks=132, bytes_per_head=1 << 17, **how)
+    plan = schedule(mask, heads=tiling.heads, blocks=132, bytes_per_head=bytes_per_head, **how)
     return [np.asarray(plan.fields)[block, : plan.counts[block]] for block in range(plan.blocks)]
 
 
@@ -119,6 +119,17 @@ def test_examples_of_any_lengths_load_the_blocks_evenly():
     assert len({tuple(work[:3]) for works in lists for work in works}) == 32 * 12 * 4
     loads = [(works[:, 4] - works[:, 3]).sum() for works in lists]
     assert max(loads) < 1.12 * np.mean(loads)
+
+
+@pytest.mark.parametrize(("heads", "length"), [(16, 8192), (24, 6144), (48, 3072)])
+def test_a_mask_array_keeps_few_heads_in_flight_and_the_blocks_even(heads, length):
+    operands = Operands(None, None, None, mask=jnp.tri(length, dtype=bool)[None, None])
+    tiling = Tiling(1, heads, length, length, 128, 64, keys_are_rows=True)
+    lists = dealt(operands, tiling, bytes_per_head=1 << 25, in_step=True)
+    assert len({tuple(work[:3]) for works in lists for work in works}) == heads * length // 128
+    assert len({works[0, 1] for works in lists}) == heads // 2
+    loads = [(works[:, 4] - works[:, 3]).sum() for works in lists]
+    assert max(loads) < 1.02 * np.mean(loads)
 
 
 @pytest.mark.parametrize("lengths", [None, jnp.full(8, 1024)], ids=["static", "traced"])

@@ -96,9 +96,12 @@ def schedule(
     ):
         order, counts = _in_pairs(shape, blocks)
     elif not mask.is_static or total > _MOST_ITEMS_TO_BALANCE or (alternates and total >= 4 * blocks):
-        waves = _WAVES_IN_SECTION * (2 if in_step else 1)
         each = xp.broadcast_to(costs.swapaxes(0, 1) if by_head else costs, shape).reshape(-1, tiles)
-        order, counts = _snake(xp, each, max(section, pl.cdiv(waves * blocks, tiles)), blocks)
+        shortest = pl.cdiv(_WAVES_IN_SECTION * (2 if in_step else 1) * blocks, tiles)
+        if in_step and mask.bits is not None:
+            # Its bits stream through L2 too. Sections of half the length still balance, if they are equal.
+            shortest = pl.cdiv(len(each), max(1, round(total / (_WAVES_IN_SECTION * blocks))))
+        order, counts = _snake(xp, each, max(section, shortest), blocks)
     else:
         order, counts, alternates = *_longest_first(costs[0, 0], total, section, blocks), False
 
