@@ -37,6 +37,7 @@ KINDS = ("a @ b", "a @ b", "a @ b", "a @ b.T", "a.T @ b", "gated", "float8", "fa
 _NOISE = 0.03  # Of a timing's logarithm. Errors far beyond it count as outliers.
 _PULL = 0.02  # Towards today's constants, which decides those that the timings say little about.
 _SHARED_ERROR = 0.3
+_UNKNOWN = 0.1  # Where the fit starts for a constant that is 0 today.
 # The same on both cards, and too fine for random shapes to show.
 _OF_THE_SM = [
     "cycles_per_us",
@@ -49,6 +50,7 @@ _OF_THE_SM = [
     "short_ring",
     "further_span",
 ]
+_MEASURED_DIRECTLY = ["saturating_share"]
 _SLOWEST_CANDIDATE = 2  # By the model, as a multiple of the best. It need not rank slower ones.
 
 
@@ -98,11 +100,11 @@ class Timing(NamedTuple):
 
 
 def random_product(seed: int) -> Product:
-    """A quarter have few rows, as in generation. Half have rows that start on cache lines."""
-    rng = np.random.default_rng(seed)
-    unit = int(rng.choice([16, 128]))
+    """A quarter have few rows, as in generation. A third have rows that start on cache lines."""
+    rng, kind = np.random.default_rng(seed), KINDS[seed % len(KINDS)]
+    unit = int(rng.choice([16 if "float8" in kind else 8, 16, 128]))
     m, n, k = (unit * max(1, round(2**exponent / unit)) for exponent in rng.uniform(8, 14, 3).tolist())
-    return Product(KINDS[seed % len(KINDS)], 8 * int(rng.integers(1, 17)) if rng.random() < 0.25 else m, n, k)
+    return Product(kind, 8 * int(rng.integers(1, 17)) if rng.random() < 0.25 else m, n, k)
 
 
 def configs_to_time(product: Product, device: DeviceInfo, count: int) -> list[MatmulConfig]:
@@ -162,7 +164,8 @@ def todays_rates(products: Sequence[Sequence[Timing]]) -> Rates:
 def fit(products: Sequence[Sequence[Timing]]) -> Rates:
     """Least squares on the logarithms of the times and of the constants, which so stay positive."""
     today = todays_rates(products)
-    free = {name: x for name, x in dataclasses.asdict(today).items() if name not in _OF_THE_SM}
+    fixed = _OF_THE_SM + _MEASURED_DIRECTLY
+    free = {name: x or _UNKNOWN for name, x in dataclasses.asdict(today).items() if name not in fixed}
 
     def rates(changes: np.ndarray) -> Rates:
         return dataclasses.replace(

@@ -215,10 +215,12 @@ def measure(tables: list[str], seed: int, rounds: int, share: slice) -> list[tup
                     raise
                 print(f"{row.label}: skipping tokamax, which fails with {error!r:.200}", flush=True)
                 continue
-            by_calls.setdefault(row.calls, {})[f"{row.label}/{name}"] = (
-                repeated(compiled, row.repeats),
-                operands,
-            )
+            turns, contender = by_calls.setdefault(row.calls, {}), (repeated(compiled, row.repeats), operands)
+            if (
+                row.repeats == 1
+            ):  # Or the row's first contender alone would have to bring the operands into L2.
+                turns.setdefault(f"{row.label}/warm-up", contender)
+            turns[f"{row.label}/{name}"] = contender
     times = {}
     for calls, contenders in by_calls.items():
         if calls == 1:  # The chip cools while the trace starts, which would favour whoever goes first.

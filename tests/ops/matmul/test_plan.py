@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jax_cluster import MatmulConfig
 from jax_cluster._ops.matmul.kernel import cost
 from jax_cluster._ops.matmul.kernel.plan import Plan
 from jax_cluster._ops.matmul.kernel.problem import Problem
@@ -44,7 +45,9 @@ def random_problem(seed):
 def test_every_candidate_covers_the_problem(seed):
     problem = random_problem(seed)
     plans = [Plan(problem, config, H100) for config in cost.candidates(problem, H100)]
-    assert plans and plans == sorted(plans, key=cost.microseconds)
+    assert plans[1:] == sorted(plans[1:], key=cost.microseconds)
+    assert (1 - cost.CERTAIN_GAIN) * cost.microseconds(plans[0]) <= min(map(cost.microseconds, plans))
+    assert len({plan.config for plan in plans}) == len(plans)
     for plan in plans:
         config, classes = plan.config, plan.row_classes
         assert plan.tiles_per_class * config.cluster_m * plan.tile_m * classes >= problem.m
@@ -66,6 +69,15 @@ def test_the_default_fills_the_device(shape, sm_count):
 
 def test_few_rows_read_the_weights_once():
     assert all(default_plan(problem(m, 28672, 4096)).tile_rows == 1 for m in (1, 32, 100))
+
+
+def test_one_row_of_tiles_has_a_shorter_ring_where_memory_bounds_it():
+    def stages(n, device):
+        return Plan(problem(128, n, 4096), MatmulConfig(), device).stages
+
+    h200 = dataclasses.replace(H100, memory_bandwidth=4.8e12)
+    assert stages(14336, H100) < stages(14336, h200)
+    assert stages(4096, H100) == stages(4096, h200)  # L2 holds it.
 
 
 def test_the_default_fits_a_device_with_less_shared_memory():

@@ -24,7 +24,7 @@ _SPLITS = (  # As (cluster_k, split_k).
     *((parts, 1) for parts in (1, 2, 3, 4, 8)),
     *((1, parts) for parts in (*range(2, 9), 10, 12, 16, 24, 32, 64, 128)),
 )
-
+CERTAIN_GAIN = 0.02
 
 # For quantised products: estimates from timings on an H200, and no part of the fit.
 _WIDENED_WEIGHTS = {1: 15, 2: 20, 3: 21}  # That an SM widens in a cycle, by its number of consumers.
@@ -36,13 +36,30 @@ _NOT_UPRIGHT = 1.25  # The slowdown where a problem `gains_upright`.
 
 @functools.lru_cache(maxsize=256)
 def candidates(problem: Problem, device: DeviceInfo) -> tuple[MatmulConfig, ...]:
-    """The configs that can run `problem` on `device` and are worth trying, the fastest by the model first."""
+    """The configs that can run `problem` on `device` and are worth trying, the default first."""
     return tuple(ranked(problem, device))
 
 
 def ranked(problem: Problem, device: DeviceInfo) -> Iterator[MatmulConfig]:
-    """`candidates`, one at a time. A config is modelled only once its bound is below the next best time."""
+    """`candidates`, one at a time.
+
+    The cards have the same SMs. So unless few rows make memory the bound, the reference's favourite stays the
+    first if this card's model expects too little of its own: so small a gain is often a loss.
+    """
     rates = _rates(problem, device)
+    by_time = _by_time(problem, device, rates)
+    if rates is REFERENCE_RATES or problem.m <= 2 * PANEL or not (own := next(by_time, None)):
+        yield from by_time
+        return
+    known = next(_by_time(problem, device, REFERENCE_RATES))
+    own_us, known_us = (microseconds(Plan(problem, x, device), rates) for x in (own, known))
+    first = own if own_us < (1 - CERTAIN_GAIN) * known_us else known
+    yield first
+    yield from (config for config in itertools.chain([own], by_time) if config != first)
+
+
+def _by_time(problem: Problem, device: DeviceInfo, rates: Rates) -> Iterator[MatmulConfig]:
+    """A config is modelled only once its bound is below the next best time."""
     queue = [
         (_least_microseconds(problem, x, device, rates), False, i, x)
         for i, x in enumerate(_configs(problem, device))
@@ -57,9 +74,7 @@ def ranked(problem: Problem, device: DeviceInfo) -> Iterator[MatmulConfig]:
 
 
 def _rates(problem: Problem, device: DeviceInfo) -> Rates:
-    # With few rows, and columns for at most half of the SMs, the reference ranks the splits of K better on both cards.
-    needs_split = problem.m <= PANEL and 2 * cdiv(problem.n, PANEL) <= device.sm_count
-    return REFERENCE_RATES if problem.grids or needs_split else rates_for(device)
+    return REFERENCE_RATES if problem.grids else rates_for(device)
 
 
 def _least_microseconds(problem: Problem, config: MatmulConfig, device: DeviceInfo, rates: Rates) -> float:
@@ -122,6 +137,7 @@ def microseconds(plan: Plan, rates: Rates | None = None) -> float:
     cycles = _overlapped(rates.sharpness, main_loops, stores, _memory_us(plan, rates) * rates.cycles_per_us)
     cycles += plan.stage_bytes * rates.first_byte + tile_bytes * rates.last_byte
     fixed_us = rates.launch_us + rates.cluster_launch_us * (plan.cluster_size > 1)
+    fixed_us += rates.consumer_us * plan.consumers + rates.drain_us * (plan.sharers > 1)
     if config.cluster_k > 1:  # Every wave starts new blocks.
         cycles += plan.waves * plan.tile_m * plan.tile_n * problem.branches * 4 * rates.exchanged_byte
         fixed_us = plan.waves * (fixed_us + rates.exchange_us)
@@ -148,7 +164,8 @@ def _step_cycles(plan: Plan, rates: Rates) -> float:
     waiting = latency / (plan.stages - 1) if plan.steps * plan.waves > plan.stages else 0
     if plan.problem.codes is not None:
         return _overlapped(rates.step_sharpness, _widened_step_cycles(plan, rates), waiting)
-    loading = max(_tma_cycles(plan, rates), _l2_cycles(plan, rates))
+    shorter, longer = sorted((_tma_cycles(plan, rates), _l2_cycles(plan, rates)))
+    loading = longer + rates.serial_loading * shorter
     return _overlapped(rates.step_sharpness, _multiply_cycles(plan, rates), loading, waiting)
 
 
@@ -228,10 +245,11 @@ def _l2_cycles(plan: Plan, rates: Rates) -> float:
     )
     if plan.cluster_size == 1:
         rows = plan.distinct_rows(plan.band, of_a, of_b)
-        rows += rates.missed_sharing * (of_a / 2 + of_b - rows)
+        rows += (rates.missed_sharing + rates.drift * (plan.waves > 1)) * (of_a / 2 + of_b - rows)
     else:  # Clusters are dealt to the GPCs in turn, so they meet only if there are few rows or columns of tiles.
         rows = of_a / config.cluster_n / (1 + rates.chance_sharing / (1 + plan.tile_rows))
         rows += of_b / config.cluster_m / (1 + rates.chance_sharing / (1 + plan.tile_columns))
+        rows *= 1 + rates.both_multicast * (min(config.cluster_m, config.cluster_n) > 1)
     return rows * rates.distinct_row * _busy(plan)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from jax_cluster._ops.matmul.blocks import WHOLE
 from jax_cluster._ops.matmul.config import MatmulConfig
 from jax_cluster._ops.matmul.kernel.problem import Problem
+from jax_cluster._ops.matmul.kernel.rates import has_fast_memory
 from jax_cluster._ops.matmul.kernel.scales import GridTile
 from jax_cluster._ops.matmul.operands import FLOAT32
 from jax_cluster._pipeline.formats import VECTOR_BOX
@@ -237,10 +238,18 @@ class Plan:
         room = self.device.shared_memory_per_block - self._epilogue_bytes(*self._stagings[-1])
         # Few blocks need deep rings to keep the memory busy. With a block on every SM that only slows it down.
         depth = _USEFUL_STAGES * (2 if 2 * self.workers * self.cluster_size <= self.device.sm_count else 1)
-        if depth == _USEFUL_STAGES and self.tile_m <= PANEL:  # Memory bounds such thin tiles.
+        if depth == _USEFUL_STAGES and self._is_bound_by_memory:
             depth = min(depth, max(4, _USEFUL_RING_BYTES // self.stage_bytes))
         useful = min(depth, self.steps * self.waves)
         return self.config.stages or max(2, min(useful, room // self.stage_bytes))
+
+    @property
+    def _is_bound_by_memory(self) -> bool:
+        """Thin tiles are. With an H100's memory, so is one row of tiles twice as tall, unless L2 holds the operands."""
+        problem = self.problem
+        is_one_row = problem.batch == self.tile_rows == 1 and not problem.grids
+        streams_once = is_one_row and problem.input_bytes > self.device.l2_bytes
+        return self.tile_m <= (2 * PANEL if streams_once and not has_fast_memory(self.device) else PANEL)
 
     @property
     def lags(self) -> bool:

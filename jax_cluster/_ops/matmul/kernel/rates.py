@@ -52,7 +52,6 @@ class Rates:
     stored_byte: float = 0.0539  # For L2 to take a byte from each SM.
 
     memory_bytes_per_us: float = 4.27e6
-    saturating_share: float = 0  # Of the SMs, below which they draw less. Not measured on an H200.
     written_byte: float = 1.23  # As bytes read.
     reread: float = 0.376  # The further traffic if both operands are read more than once.
     narrow_tile: float = 0.0595  # And if blocks that have drifted apart read single lines of `b`.
@@ -66,45 +65,61 @@ class Rates:
     second_kernel_us: float = 1.66
     partial_bytes_per_us: float = 4.92e6
 
+    # These have not been measured on an H200.
+    saturating_share: float = 0  # Of the SMs, below which they draw less from memory.
+    consumer_us: float = 0  # To start and end each consumer.
+    drain_us: float = 0  # For a block that multicasts to wait for its peers' last releases.
+    serial_loading: float = 0  # Of TMA's time and L2's, the share of the shorter that adds to the longer.
+    drift: float = 0  # What `missed_sharing` grows by once blocks have more than one tile.
+    both_multicast: float = 0  # The share by which L2's time grows if a cluster shares both operands.
+
 
 H200_RATES = Rates()
 H100_RATES = Rates(
-    launch_us=1.89,
-    cluster_launch_us=0.231,
-    least_step=226,
-    delivered_row=0.635,
-    fetched_row=0.849,
-    straddling_row=1.77,
-    split_sector_row=1.42,
-    missing_row=38.1,
-    distinct_row=3.48,
-    distinct_split_sector=1.04,
-    missed_sharing=0.574,
-    chance_sharing=0.502,
-    latency=1460,
-    memory_latency=63.9,
-    tile=147,
-    exposed_byte=0.0302,
-    first_byte=0.0376,
-    last_byte=0.0245,
-    stored_byte=0.0298,
-    memory_bytes_per_us=3.02e6,
+    launch_us=1.6,
+    cluster_launch_us=0.0742,
+    least_step=178,
+    delivered_row=0.233,
+    fetched_row=0.759,
+    straddling_row=1.43,
+    split_sector_row=2.12,
+    missing_row=13.1,
+    distinct_row=3.06,
+    distinct_split_sector=0.00622,
+    missed_sharing=0.325,
+    chance_sharing=1.1,
+    latency=1340,
+    memory_latency=200,  # Least squares gives 580, which predicts times better and picks worse configs.
+    tile=363,
+    exposed_byte=0.0238,
+    first_byte=0.0304,
+    last_byte=0.0279,
+    stored_byte=0.0268,
+    memory_bytes_per_us=3.26e6,
     saturating_share=0.75,  # From thin products, which take 1.2 times as long on 64 SMs as on 128.
-    written_byte=1.21,
-    reread=0.134,
-    narrow_tile=0.0109,
-    step_sharpness=6.21,
-    sharpness=3.41,
-    exchange_us=0.269,
-    exchanged_byte=0.0341,
-    second_kernel_us=1.06,
-    partial_bytes_per_us=3.16e6,
+    written_byte=1.39,
+    reread=0.112,
+    narrow_tile=0.00919,
+    step_sharpness=11,
+    sharpness=3.97,
+    exchange_us=0.0273,
+    exchanged_byte=0.0494,
+    second_kernel_us=1,
+    partial_bytes_per_us=3.01e6,
+    consumer_us=0.191,
+    drain_us=0.254,
+    serial_loading=0.545,
+    drift=0.269,
+    both_multicast=0.26,
 )
-# On any card, for grouped and quantised products, whose own constants were measured against these, and for thin ones
-# that must split K.
+# On any card, for grouped and quantised products, whose own constants were measured against these.
 REFERENCE_RATES = H200_RATES
 
 
 def rates_for(device: DeviceInfo) -> Rates:
     """Those of the card whose memory is more like this one's. The two have the same SMs."""
-    return H200_RATES if device.memory_bandwidth > _FAST_MEMORY else H100_RATES
+    return H200_RATES if has_fast_memory(device) else H100_RATES
+
+
+def has_fast_memory(device: DeviceInfo) -> bool:
+    return device.memory_bandwidth > _FAST_MEMORY
