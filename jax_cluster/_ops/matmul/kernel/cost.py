@@ -24,7 +24,7 @@ _SPLITS = (  # As (cluster_k, split_k).
     *((parts, 1) for parts in (1, 2, 3, 4, 8)),
     *((1, parts) for parts in (*range(2, 9), 10, 12, 16, 24, 32, 64, 128)),
 )
-CERTAIN_GAIN = 0.02
+CERTAIN_GAIN = 0.04  # About the error of the model between two configs.
 
 # For quantised products: estimates from timings on an H200, and no part of the fit.
 _WIDENED_WEIGHTS = {1: 15, 2: 20, 3: 21}  # That an SM widens in a cycle, by its number of consumers.
