@@ -25,6 +25,7 @@ _SPLITS = (  # As (cluster_k, split_k).
     *((1, parts) for parts in (*range(2, 9), 10, 12, 16, 24, 32, 64, 128)),
 )
 CERTAIN_GAIN = 0.04  # About the error of the model between two configs.
+_FEW_USES = 128  # Of an operand's element, on average.
 
 # For quantised products: estimates from timings on an H200, and no part of the fit.
 _WIDENED_WEIGHTS = {1: 15, 2: 20, 3: 21}  # That an SM widens in a cycle, by its number of consumers.
@@ -43,12 +44,13 @@ def candidates(problem: Problem, device: DeviceInfo) -> tuple[MatmulConfig, ...]
 def ranked(problem: Problem, device: DeviceInfo) -> Iterator[MatmulConfig]:
     """`candidates`, one at a time.
 
-    The cards have the same SMs. So unless few rows make memory the bound, the reference's favourite stays the
-    first if this card's model expects too little of its own: so small a gain is often a loss.
+    The cards have the same SMs. So unless memory is the bound, the reference's favourite stays the first if this
+    card's model expects little more of its own: a small predicted gain is often a loss.
     """
     rates = _rates(problem, device)
     by_time = _by_time(problem, device, rates)
-    if rates is REFERENCE_RATES or problem.m <= 2 * PANEL or not (own := next(by_time, None)):
+    is_bound_by_memory = problem.m * problem.n <= _FEW_USES * (problem.m + problem.n)
+    if rates is REFERENCE_RATES or is_bound_by_memory or not (own := next(by_time, None)):
         yield from by_time
         return
     known = next(_by_time(problem, device, REFERENCE_RATES))
