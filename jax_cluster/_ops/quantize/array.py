@@ -65,6 +65,10 @@ class Quantized:
         x = checked("the Quantized", self)
         return on_any_mesh(lambda x: _real_values(x, full_block(x), jnp.dtype(dtype)), x, x.values)
 
+    def tree_flatten(self) -> tuple[tuple[object, ...], Block | None]:
+        """Every call of a compiled model runs this for each weight, so it makes no keys."""
+        return (self.values, self.scales, self.zero_points), self.block
+
     def tree_flatten_with_keys(self) -> tuple[list[tuple[object, object]], Block | None]:
         return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _ARRAYS], self.block
 

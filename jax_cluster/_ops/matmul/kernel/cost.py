@@ -24,7 +24,7 @@ _SPLITS = (  # As (cluster_k, split_k).
     *((parts, 1) for parts in (1, 2, 3, 4, 8)),
     *((1, parts) for parts in (*range(2, 9), 10, 12, 16, 24, 32, 64, 128)),
 )
-CERTAIN_GAIN = 0.04  # About the error of the model between two configs.
+CERTAIN_GAIN = 0.05  # About the error of the model between two configs.
 _FEW_USES = 128  # Of an operand's element, on average.
 
 # For quantised products: estimates from timings on an H200, and no part of the fit.
@@ -168,7 +168,8 @@ def _step_cycles(plan: Plan, rates: Rates) -> float:
         return _overlapped(rates.step_sharpness, _widened_step_cycles(plan, rates), waiting)
     shorter, longer = sorted((_tma_cycles(plan, rates), _l2_cycles(plan, rates)))
     loading = longer + rates.serial_loading * shorter
-    return _overlapped(rates.step_sharpness, _multiply_cycles(plan, rates), loading, waiting)
+    cycles = _overlapped(rates.step_sharpness, _multiply_cycles(plan, rates), loading, waiting)
+    return cycles * (1 + rates.starved_ring * (plan.lags and plan.stages <= 3 < plan.steps))
 
 
 def _widened_step_cycles(plan: Plan, rates: Rates) -> float:

@@ -69,6 +69,7 @@ class Rates:
     saturating_share: float = 0  # Of the SMs, below which they draw less from memory.
     consumer_us: float = 0  # To start and end each consumer.
     drain_us: float = 0  # For a block that multicasts to wait for its peers' last releases.
+    starved_ring: float = 0  # The slowdown if a lone consumer holds two of three slots.
     serial_loading: float = 0  # Of TMA's time and L2's, the share of the shorter that adds to the longer.
     drift: float = 0  # What `missed_sharing` grows by once blocks have more than one tile.
     both_multicast: float = 0  # The share by which L2's time grows if a cluster shares both operands.
@@ -108,6 +109,7 @@ H100_RATES = Rates(
     partial_bytes_per_us=3.01e6,
     consumer_us=0.191,
     drain_us=0.254,
+    starved_ring=0.15,
     serial_loading=0.545,
     drift=0.269,
     both_multicast=0.26,
