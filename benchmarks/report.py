@@ -279,7 +279,7 @@ def plot_whole_models(results: dict[str, Any], path: pathlib.Path) -> None:
         names = [re.sub(r", (\d+ layers|lengths? .*|[\d ×]+ tokens)", "", gain.workload) for gain in shown]
         axes.set_yticks(range(len(shown)), names)
         axes.axvline(1, color="0.3", linewidth=1)
-        axes.set_xlim(0, 1.5 * max(gain.speedup for gain in shown))
+        axes.set_xlim(0, 1.75 * max(gain.speedup for gain in shown))
         axes.xaxis.set_major_formatter("{x:g}×")
         axes.set_xlabel(f"Speed-up over plain JAX in bfloat16 ({card(results)})")
 
