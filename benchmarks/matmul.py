@@ -216,9 +216,7 @@ def measure(tables: list[str], seed: int, rounds: int, share: slice) -> list[tup
                 print(f"{row.label}: skipping tokamax, which fails with {error!r:.200}", flush=True)
                 continue
             turns, contender = by_calls.setdefault(row.calls, {}), (repeated(compiled, row.repeats), operands)
-            if (
-                row.repeats == 1
-            ):  # Or the row's first contender alone would have to bring the operands into L2.
+            if row.repeats == 1:  # Or the first contender alone would bring the operands into L2.
                 turns.setdefault(f"{row.label}/warm-up", contender)
             turns[f"{row.label}/{name}"] = contender
     times = {}

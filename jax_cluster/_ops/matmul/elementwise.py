@@ -231,9 +231,8 @@ def _flatten(
             name, inputs, parameters = "integer_pow", inputs[:1], (int(power.value),)
         if name in _CALLS:
             body = equation.params.get("call_jaxpr") or equation.params["jaxpr"]
-            if jax_internals.is_gaussian(
-                equation
-            ):  # JAX's form splits the argument's bits, which the kernel cannot.
+            # JAX's form splits the argument's bits, which the kernel cannot.
+            if jax_internals.is_gaussian(equation):
                 body = jax.make_jaxpr(lambda x: jnp.exp(-x * x))(equation.invars[0].aval)
             results = _flatten(body, inputs, operations, arity, takes_integers)
         elif _changes_nothing(equation, inputs):

@@ -14,6 +14,7 @@ from jax_cluster._runtime.hardware import H100
 from jax_cluster.primitives.schedule import banded_position
 
 BF16, F32 = jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float32)
+H200 = dataclasses.replace(H100, memory_bandwidth=4.8e12)
 
 
 def problem(m, n, k, **fields):
@@ -60,6 +61,16 @@ def test_every_candidate_covers_the_problem(seed):
         assert plan.shared_memory_bytes <= H100.shared_memory_per_block
 
 
+@pytest.mark.parametrize("seed", range(15))
+def test_only_the_references_favourite_goes_ahead_of_a_faster_config(seed):
+    problem = random_problem(seed)
+    reference, own = (
+        [Plan(problem, x, card) for x in cost.candidates(problem, card)] for card in (H200, H100)
+    )
+    assert reference == sorted(reference, key=cost.microseconds)
+    assert own == sorted(own, key=cost.microseconds) or own[0].config == reference[0].config
+
+
 @pytest.mark.parametrize("sm_count", [132, 114, 78])
 @pytest.mark.parametrize("shape", [(3000, 5000, 2048), (1100, 2800, 4096), (256, 256, 65536)])
 def test_the_default_fills_the_device(shape, sm_count):
@@ -75,9 +86,8 @@ def test_one_row_of_tiles_has_a_shorter_ring_where_memory_bounds_it():
     def stages(n, device):
         return Plan(problem(128, n, 4096), MatmulConfig(), device).stages
 
-    h200 = dataclasses.replace(H100, memory_bandwidth=4.8e12)
-    assert stages(14336, H100) < stages(14336, h200)
-    assert stages(4096, H100) == stages(4096, h200)  # L2 holds it.
+    assert stages(14336, H100) < stages(14336, H200)
+    assert stages(4096, H100) == stages(4096, H200)  # L2 holds it.
 
 
 def test_the_default_fits_a_device_with_less_shared_memory():

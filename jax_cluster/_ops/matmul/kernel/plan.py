@@ -238,14 +238,14 @@ class Plan:
         room = self.device.shared_memory_per_block - self._epilogue_bytes(*self._stagings[-1])
         # Few blocks need deep rings to keep the memory busy. With a block on every SM that only slows it down.
         depth = _USEFUL_STAGES * (2 if 2 * self.workers * self.cluster_size <= self.device.sm_count else 1)
-        if depth == _USEFUL_STAGES and self._is_bound_by_memory:
+        if depth == _USEFUL_STAGES and self._needs_short_ring:
             depth = min(depth, max(4, _USEFUL_RING_BYTES // self.stage_bytes))
         useful = min(depth, self.steps * self.waves)
         return self.config.stages or max(2, min(useful, room // self.stage_bytes))
 
     @property
-    def _is_bound_by_memory(self) -> bool:
-        """Thin tiles are. With an H100's memory, so is one row of tiles twice as tall, unless L2 holds the operands."""
+    def _needs_short_ring(self) -> bool:
+        """Memory bounds thin tiles, and on an H100 one row of tiles twice as tall, unless L2 holds the operands."""
         problem = self.problem
         is_one_row = problem.batch == self.tile_rows == 1 and not problem.grids
         streams_once = is_one_row and problem.input_bytes > self.device.l2_bytes
