@@ -76,6 +76,11 @@ def test_garbage_in_padding_queries_has_no_effect(deterministic):
     assert np.isfinite(np.float32(dirty["query"])).all()
 
 
+def test_a_mask_array_over_two_sections_of_heads():
+    """The backward pass has 836 work items here, and its first section lacks a head."""
+    cases.check(Case(B=11, T=512, N=19, K=19, mask="TS"))
+
+
 def test_chunks_of_the_batch_change_no_bit():
     """601 such examples take 3 chunks, of which the last overlaps, and 100 take one."""
     case = Case(B=601, T=16, N=8, K=8, H=32, bias="BNTS", key_lengths=(16,) * 600 + (9,))
