@@ -112,13 +112,15 @@ struct Params {
 // What decode_step adds. KVCache.append uses only the key, the value and the slots.
 struct AppendParams {
   const uint16_t *query, *key, *value;
-  int joined_heads;  // If the three are parts of one array, its heads. Otherwise 0.
   uint16_t* rotated_query;
   PerSequence<int32_t> slots;  // [new_tokens]
   Floats cos, sin;             // [positions, rotary_pairs]
   int positions, rotary_pairs;
   Divisor token_blocks;  // Of the append kernel, for each new token.
-  bool interleaved;      // GPT-J's pairs.
+  // If query, key and value are parts of one array, its heads. Otherwise 0. It is read before the first
+  // load, so it shares a line of the constant cache with `token_blocks`.
+  int joined_heads;
+  bool interleaved;  // GPT-J's pairs.
 };
 
 // A new token's heads are its keys, its values and, if they are rotated, its queries.
