@@ -97,10 +97,11 @@ class Panels(TileFormat):
         most, loaded = self.box_rows or height, self.loaded_rows or height
         spans = [(row, min(most, loaded - row)) for row in range(0, loaded, most)]
         tiles = [(0,), (1,)] if self.is_pair else [()]
+        # The panels of the same rows are neighbours in memory, which serves them faster together.
         return [
             Box((block, panel, *tile, pl.ds(row, rows)), (block * height + row, panel * width), (rows, width))
-            for block, panel, tile, (row, rows) in itertools.product(
-                range(blocks), range(panels), tiles, spans
+            for block, (row, rows), panel, tile in itertools.product(
+                range(blocks), spans, range(panels), tiles
             )
         ]
 
