@@ -24,7 +24,7 @@ _SPLITS = (  # As (cluster_k, split_k).
     *((parts, 1) for parts in (1, 2, 3, 4, 8)),
     *((1, parts) for parts in (*range(2, 9), 10, 12, 16, 24, 32, 64, 128)),
 )
-CERTAIN_GAIN = 0.05  # About the error of the model between two configs.
+CERTAIN_GAIN = 0.06  # About the error of the model between two configs.
 _FEW_USES = 128  # Of an operand's element, on average.
 
 # For quantised products: estimates from timings on an H200, and no part of the fit.
