@@ -14,9 +14,11 @@ from jax_cluster._ops.decode.operands import Operands, Options, Results, axes, i
 from jax_cluster._runtime import guard
 from jax_cluster._runtime.arguments import symbolic_obstacle
 from jax_cluster._runtime.dispatch import CUDA, PALLAS, XLA, Implementation, choose
+from jax_cluster._runtime.hardware import target_device
 from jax_cluster._runtime.launch import Launch, has_several_auto_devices
 
 _PAGED_FROM_ROWS = 64  # Of a key head. With fewer, memory is the bound, and XQA reads it faster.
+_XQA_BYTES_PER_SECOND = 3.4e12  # Of a 16-bit cache, that XQA can multiply by that many rows.
 
 
 # The Pallas kernel is imported on first use, so that `import jax_cluster` outlives a change in Pallas.
@@ -36,7 +38,23 @@ def _takes_paged_kernel(x: Operands, options: Options) -> bool:
     if not xqa.covers(x):
         return True
     rows = x.query.shape[1] * x.query.shape[2] // pools.kv_heads_of(x.k, options.layout)
-    return rows >= _PAGED_FROM_ROWS and not PALLAS.software_obstacle() and not _paged_obstacle(x, options)
+    if rows < _PAGED_FROM_ROWS or (rows == _PAGED_FROM_ROWS and _xqa_keeps_up_with_memory(x, options)):
+        return False
+    return not PALLAS.software_obstacle() and not _paged_obstacle(x, options)
+
+
+def _xqa_keeps_up_with_memory(x: Operands, options: Options) -> bool:
+    """It does on an H100, unless all that the call can read fits in L2."""
+    if options.num_splits is not None:  # Then the size of the batch must not change a result's last bit.
+        return False
+    device, capacity = target_device(), pools.capacity_of(x.k, options.layout, x.page_table)
+    token_bytes = 2 * pools.kv_heads_of(x.k, options.layout) * x.k.shape[-1] * x.k.dtype.itemsize
+    return (
+        x.k.dtype.itemsize == 2
+        and device.memory_bandwidth < _XQA_BYTES_PER_SECOND
+        and len(x.query) * capacity * token_bytes > device.l2_bytes
+        and not (CUDA.software_obstacle() or xqa.obstacle(x, options))
+    )
 
 
 _XQA: Launch[Operands, Options, Results] = Launch(

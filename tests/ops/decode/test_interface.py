@@ -13,6 +13,7 @@ import pytest
 from jax_cluster import KVCache, decode_attention, decode_step
 from jax_cluster._ops.decode import launch
 from jax_cluster._runtime import dispatch, extension
+from jax_cluster._runtime.hardware import H100
 from tests.ops.decode import oracle
 from tests.ops.decode.cases import (
     BF16,
@@ -167,6 +168,34 @@ def test_what_the_kernel_lacks_is_named(case, cause):
     ids=["another head size", "latent", "few rows", "many rows", "many rows of another dtype"],
 )
 def test_which_kernel_takes_a_call_by_default(case, kernel, monkeypatch):
+    assert chosen_kernel(monkeypatch, *inputs(case)[:4]) is kernel
+
+
+@pytest.mark.parametrize(
+    "change, kernel",
+    [
+        ({}, launch._XQA),
+        ({"batch": 2}, launch._PAGED),
+        ({"tokens": 17}, launch._PAGED),
+        ({"bandwidth": 4.8e12}, launch._PAGED),
+        ({"dtype": FP8}, launch._PAGED),
+        ({"num_splits": 2}, launch._PAGED),
+        ({"extension": "it is not installed"}, launch._PAGED),
+    ],
+    ids=lambda x: str(x) if isinstance(x, dict) else "",
+)
+def test_xqa_takes_64_rows_where_it_keeps_up_with_memory(change, kernel, monkeypatch):
+    batch, bandwidth = change.get("batch", 32), change.get("bandwidth", H100.memory_bandwidth)
+    card = dataclasses.replace(H100, memory_bandwidth=bandwidth)
+    monkeypatch.setattr(launch, "target_device", lambda: card)
+    cache = jax.eval_shape(lambda: KVCache.zeros(8192, 16, 8, 128, change.get("dtype", BF16)))
+    indices = shaped(batch, dtype=jnp.int32), shaped(batch, 256, dtype=jnp.int32)
+    arguments = shaped(batch, change.get("tokens", 16), 32, 128), cache, *indices
+    options = {"num_splits": change.get("num_splits"), "extension_obstacle": change.get("extension")}
+    assert chosen_kernel(monkeypatch, *arguments, **options) is kernel
+
+
+def chosen_kernel(monkeypatch, *arguments, extension_obstacle=None, **options):
     class Chosen(Exception):
         pass
 
@@ -174,11 +203,11 @@ def test_which_kernel_takes_a_call_by_default(case, kernel, monkeypatch):
         raise Chosen(chosen)
 
     monkeypatch.setattr(dispatch, "_machine_obstacle", lambda: None)
-    monkeypatch.setattr(extension, "obstacle", lambda: None)
+    monkeypatch.setattr(extension, "obstacle", lambda: extension_obstacle)
     monkeypatch.setattr(launch, "_run", run)
     with pytest.raises(Chosen) as raised:
-        decode_attention(*inputs(case)[:4])
-    assert raised.value.args[0] is kernel
+        jax.eval_shape(functools.partial(decode_attention, **options), *arguments)
+    return raised.value.args[0]
 
 
 def shaped(*shape, dtype=BF16):
