@@ -20,7 +20,7 @@ from jax_cluster._ops.attention.kernel.late_query import NO_TILE, LateQueryGradi
 from jax_cluster._ops.attention.kernel.roles import launch, run_roles
 from jax_cluster._ops.attention.kernel.schedule import Work
 from jax_cluster._pipeline.pipeline import PipelineScratch
-from jax_cluster._pipeline.registers import PANEL, ROWS, accumulate, with_accumulators
+from jax_cluster._pipeline.registers import PANEL, ROWS, accumulate, dot_rows, with_accumulators
 from jax_cluster._pipeline.staging import Staging
 from jax_cluster.primitives.scalar import Index, opaque_zero
 from jax_cluster.primitives.smem import Ref
@@ -161,11 +161,14 @@ class _Consumer:
         block, inputs, per_query = self.block, self.inputs, self.block.per_query
         place = block.place(step.work, step.in_work, self.warpgroup * ROWS)
         keys, values = self.own_keys_and_values(step)
+        # Delta's wgmma takes an operand from registers. After the exponentials it is faster, except in taller tiles.
+        delta_is_late = self.d_query is not None and block.queries.tiles.rows == ROWS
 
         self.ping_pong.take()
         per_query.start_products(products, keys, block.queries.tiles.panels(slot), slot)  # S = K Qᵀ
-        # dP = V dOᵀ
-        running = per_query.start_d_weights(d_weights, values, block.d_outputs.panels(slot), slot)
+        running = dot_rows(d_weights, values, block.d_outputs.panels(slot))  # dP = V dOᵀ
+        if not delta_is_late:
+            running += per_query.start_delta(d_weights, slot)
         self.ping_pong.give()
         loaded = inputs.scoring.load(place)
         scores = plgpu.wgmma_accumulator_load(products, wait_n=running)
@@ -173,6 +176,8 @@ class _Consumer:
         weights = inputs.weights(scores, loaded, per_query.lse_left(slot), place, step.work.spans)
         kept = inputs.scoring.kept(place)
         weights, rounded = self.finished_under_product(weights, kept)
+        if delta_is_late:
+            per_query.start_delta(d_weights, slot)
         kept = None if kept is None else rounded != 0  # It says the same, and takes no further registers.
         difference = per_query.less_delta(inputs.scoring.through_dropout(d_weights[...], kept), slot)
         inputs.add_to_operands(self.sums.bias, self.sums.score_operands, weights, difference, place)

@@ -25,7 +25,7 @@ from jax_cluster._ops.attention.kernel.schedule import Work
 from jax_cluster._ops.attention.kernel.tiles import round_up
 from jax_cluster._ops.attention.kernel.tiling import Place
 from jax_cluster._pipeline.pipeline import PipelineScratch
-from jax_cluster._pipeline.registers import MATRIX, PANEL, ROWS, accumulate, with_accumulators
+from jax_cluster._pipeline.registers import MATRIX, PANEL, ROWS, accumulate, dot_rows, with_accumulators
 from jax_cluster._pipeline.staging import Staging
 from jax_cluster.primitives.scalar import Index, opaque_zero
 from jax_cluster.primitives.smem import Ref, tiled_smem
@@ -127,7 +127,8 @@ def _value_step(block: KeyBlock, exchange: _Exchange, sums: Sums, step: _Step, d
 def _key_step(block: KeyBlock, exchange: _Exchange, step: _Step, d_key: Ref) -> None:
     def multiply(d_weights: Ref) -> jax.Array:
         values, d_outputs = block.values.tiles.panels(step.key_slot), block.d_outputs.panels(step.slot)
-        block.per_query.start_d_weights(d_weights, values, d_outputs, step.slot)
+        dot_rows(d_weights, values, d_outputs)
+        block.per_query.start_delta(d_weights, step.slot)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # The last work item's dK left through dP's buffer.
         kept = block.inputs.scoring.kept(step.place)
         return block.per_query.less_delta(

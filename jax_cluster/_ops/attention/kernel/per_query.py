@@ -58,12 +58,12 @@ class Broadcast:
     def lse_left(self, slot: Index) -> jax.Array | None:
         return self._read(slot, VECTOR.lse)
 
-    def start_d_weights(self, d_weights: Ref, values: Panels, d_outputs: Panels, slot: Index) -> int:
-        """Starts `V dOᵀ`, and returns the number of wgmma groups that it takes."""
-        return dot_rows(d_weights, values, d_outputs)
+    def start_delta(self, d_weights: Ref, slot: Index) -> int:
+        """Starts taking `delta` from dP, unless `less_delta` does. Returns the number of wgmma groups."""
+        return 0
 
     def less_delta(self, d_weights: jax.Array, slot: Index) -> jax.Array:
-        """`dP - delta`, from the result of `start_d_weights`."""
+        """`dP - delta`, from the accumulator after `start_delta`."""
         return d_weights - self._read(slot, VECTOR.delta)
 
     def _read(self, slot: Index, vector: int) -> jax.Array:
@@ -111,10 +111,9 @@ class InProducts:
     def lse_left(self, slot: Index) -> jax.Array | None:
         return None
 
-    def start_d_weights(self, d_weights: Ref, values: Panels, d_outputs: Panels, slot: Index) -> int:
-        groups = dot_rows(d_weights, values, d_outputs)
+    def start_delta(self, d_weights: Ref, slot: Index) -> int:
         self._add(d_weights, 2 * slot + 1)
-        return groups + 1
+        return 1
 
     def less_delta(self, d_weights: jax.Array, slot: Index) -> jax.Array:
         return d_weights
