@@ -18,7 +18,7 @@ from jax_cluster._runtime.hardware import target_device
 from jax_cluster._runtime.launch import Launch, has_several_auto_devices
 
 _PAGED_FROM_ROWS = 64  # Of a key head. With fewer, memory is the bound, and XQA reads it faster.
-_XQA_BYTES_PER_SECOND = 3.4e12  # Of a 16-bit cache, that XQA can multiply by that many rows.
+_XQA_BYTES_PER_SECOND = 3.4e12  # Of a 16-bit cache with that many rows, where memory is faster (an H200).
 
 
 # The Pallas kernel is imported on first use, so that `import jax_cluster` outlives a change in Pallas.

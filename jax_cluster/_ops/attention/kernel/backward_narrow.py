@@ -161,7 +161,7 @@ class _Consumer:
         block, inputs, per_query = self.block, self.inputs, self.block.per_query
         place = block.place(step.work, step.in_work, self.warpgroup * ROWS)
         keys, values = self.own_keys_and_values(step)
-        # Delta's wgmma takes an operand from registers. After the exponentials it is faster, except in taller tiles.
+        # Delta's wgmma is faster after the exponentials with tiles of 64 queries, and before them with 128.
         delta_is_late = self.d_query is not None and block.queries.tiles.rows == ROWS
 
         self.ping_pong.take()
