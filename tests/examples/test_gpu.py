@@ -82,9 +82,8 @@ def with_gradients(fn):
     return run
 
 
-def attention_references(query, key, value, d_output=None):
-    arrays = {"query": query, "key": key, "value": value, "d_output": d_output}
-    return oracle.exact_and_plain(jnp.bfloat16, **arrays, is_causal=True)
+def attention_references(query, key, value, **more):
+    return oracle.exact_and_plain(jnp.bfloat16, query=query, key=key, value=value, is_causal=True, **more)
 
 
 @pytest.mark.parametrize("kind", ["qkv", "out", "mlp", "head"])
@@ -103,8 +102,10 @@ def test_real_products(kind):
 def test_real_attention():
     ours = with_gradients(KERNELS.attention)
     for layer, (arguments, cotangent) in enumerate(real_calls()["attention"]):
-        exact, plain = attention_references(*arguments, cotangent)
-        for name, result in zip(["output", "query", "key", "value"], ours(arguments, cotangent), strict=True):
+        results = ours(arguments, cotangent)
+        # See `test_rounding_the_output_alone_breaks_the_rule_on_keys_with_a_common_part`.
+        exact, plain = attention_references(*arguments, d_output=cotangent, returned=results[0])
+        for name, result in zip(["output", "query", "key", "value"], results, strict=True):
             assert_accurate(result, exact[name], plain[name], rows=1, what=f"layer {layer}, {name}")
 
 

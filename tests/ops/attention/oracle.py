@@ -11,6 +11,7 @@ def attention(
 
     With a `rounding` dtype this is the accuracy rule's plain computation: logits, probabilities and their
     cotangents are rounded to it. `reordered` then takes each row's sum of P * dP over the keys first, as dO . O.
+    The option `returned` stands for that O.
     The option `modified` maps the capped logits to new ones and their slopes, and `dropout` multiplies the weights.
     """
 
@@ -48,7 +49,8 @@ def attention(
 
     do = np.where(live_queries, _wide(d_output).swapaxes(1, 2), 0)
     dp = rounded(do @ v.swapaxes(2, 3)) * dropout
-    shift = (do * rounded(output) if reordered else p * dp).sum(axis=-1, keepdims=True)
+    stored = _wide(options["returned"]).swapaxes(1, 2) if "returned" in options else rounded(output)
+    shift = (do * stored if reordered else p * dp).sum(axis=-1, keepdims=True)
     if d_residual is not None:
         shift -= _wide(d_residual).swapaxes(1, 2)[..., None]
     d_logits = rounded(p * (dp - shift))
@@ -71,14 +73,17 @@ def attention(
     return results
 
 
-def exact_and_plain(dtype, **arguments):
+def exact_and_plain(dtype, returned=None, **arguments):
     """The accuracy rule's references. Where the order of sums matters, `plain` is the worse of two orders.
 
-    See `test_plain_breaks_the_rule_with_its_sums_in_another_order`.
+    See `test_plain_breaks_the_rule_with_its_sums_in_another_order`. With the output that a call `returned`,
+    `plain` is also no better than exact arithmetic on that output.
     """
     exact, plain = (attention(**arguments, rounding=r) for r in (None, dtype))
-    if arguments.get("d_output") is not None:
-        other = attention(**arguments, rounding=dtype, reordered=True)
+    if arguments.get("d_output") is None:
+        return exact, plain
+    for how in [{"rounding": dtype}] + [{"returned": returned}] * (returned is not None):
+        other = attention(**arguments, **how, reordered=True)
         for name in {"query", "key", "bias", "sinks"} & set(exact):
             is_worse = np.abs(other[name] - exact[name]) > np.abs(plain[name] - exact[name])
             plain[name] = np.where(is_worse, other[name], plain[name])

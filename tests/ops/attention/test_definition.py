@@ -93,6 +93,26 @@ def test_another_order_breaks_the_rule_for_a_single_sink():
         assert_accurate(np.float32(reordered), exact, plain, factor=10)
 
 
+def test_rounding_the_output_alone_breaks_the_rule_on_keys_with_a_common_part():
+    """Real keys have one. It multiplies the error of dO . O, and a row with a large cotangent decides its block."""
+    rng = np.random.default_rng(0)
+    query, key, value, d_output = rng.standard_normal((4, 100, 64, 1, 64))
+    key += 8 * rng.standard_normal(64)
+    d_output[:, :-1] /= 100
+    arrays = {"query": query / 8, "key": key, "value": value, "d_output": d_output}
+    arrays = {name: x.astype(jnp.bfloat16) for name, x in arrays.items()}
+    exact, plain = oracle.exact_and_plain(jnp.bfloat16, **arrays)
+    output = exact["output"].astype(jnp.bfloat16)
+    gradient = oracle.attention(**arrays, reordered=True, returned=output)["query"].astype(jnp.bfloat16)
+    with pytest.raises(AssertionError, match="wrong"):
+        assert_accurate(gradient, exact["query"], plain["query"], rows=1, factor=4)
+
+    _, plain = oracle.exact_and_plain(jnp.bfloat16, output, **arrays)
+    assert_accurate(gradient, exact["query"], plain["query"], rows=1)
+    with pytest.raises(AssertionError, match="wrong"):
+        assert_accurate(gradient * 1.03, exact["query"], plain["query"], rows=1)
+
+
 def test_second_derivatives_agree_with_jax_nn():
     def curvature(attend):
         gradient = jax.grad(lambda *x: (attend(*x, is_causal=True) ** 2).sum(), argnums=(0, 1, 2))
